@@ -23,7 +23,7 @@ const PREFETCH: usize = 2 << 10;
 const POOL_BYTES: usize = 512 << 20;
 const BUFFER_BYTES: usize = 16 << 20;
 
-/// Samples are short, so that some escape other processes.
+/// The length of one timing. It is short, so that some timings are not disturbed by other processes.
 const SAMPLE: Duration = Duration::from_millis(2);
 const SAMPLES: usize = 40;
 
@@ -31,13 +31,13 @@ const SAMPLES: usize = 40;
 #[repr(align(64))]
 struct Line(#[expect(dead_code, reason = "read through pointers")] [u16; 32]);
 
-/// Memory that holds small, normal numbers in every storage.
+/// Allocates memory that reads as small, normal numbers in every float format.
 fn numbers(bytes: usize) -> *mut u8 {
     let line = Line(std::array::from_fn(|i| 0x3000 + 37 * i as u16 + ((i as u16 % 3) << 15)));
     vec![line; bytes / 64].leak().as_mut_ptr().cast()
 }
 
-/// Memory that holds a modest number in every kind of scale.
+/// Allocates memory that reads as a modest number in every format of scales.
 fn scales(bytes: usize) -> *mut u8 {
     vec![0x3c; bytes].leak().as_mut_ptr()
 }
@@ -45,7 +45,8 @@ fn scales(bytes: usize) -> *mut u8 {
 struct Bench {
     words: Vec<String>,
     pool: *mut u8,
-    /// Any scale for the codes at some place in the pool lies at the same fraction of the way here, or at a smaller one.
+    /// The pool of scales. Codes take their scales from the same fraction of the way through it as they lie in `pool`,
+    /// or from an earlier place.
     scales: *mut u8,
     used: usize,
     input: *mut u8,
@@ -55,7 +56,7 @@ struct Bench {
 }
 
 impl Bench {
-    /// The next bytes of the pool.
+    /// Takes the next bytes of the pool, starting again at its end.
     fn take(&mut self, bytes: usize) -> *const u8 {
         if self.used + bytes + 64 > POOL_BYTES {
             self.used = 0;
@@ -108,7 +109,7 @@ impl Bench {
         });
     }
 
-    /// The rate counts the scales too.
+    /// Times a matmul with encoded weights. The bandwidth includes their scales.
     fn dot_encoded(&mut self, isa: Isa, encoding: Encoding, kind: EncodedDot, [rows, columns, depth]: [usize; 3]) {
         let name = format!("{isa}: DotEncoded({encoding}, {kind:?}) rows={rows}, columns={columns}, depth={depth},");
         let (function, geometry) = (resolve(Primitive::DotEncoded(encoding, kind), isa), encoding.geometry());
@@ -143,7 +144,8 @@ impl Bench {
         });
     }
 
-    /// One call for each row of a page, all in cache. The rate counts the f32 numbers.
+    /// Times packing and unpacking, with one call for each row of a page that is in cache. The bandwidth is that of the
+    /// f32 numbers.
     fn packing(&mut self, isa: Isa, format: BlockFloat, block: usize, len: usize) {
         for (name, primitive) in [("Pack", Primitive::Pack(format)), ("Unpack", Primitive::Unpack(format))] {
             let name = format!("{isa}: {name}({:?}, {:?}) block={block}, len={len},", format.code, format.scale);
@@ -159,7 +161,7 @@ impl Bench {
         }
     }
 
-    /// The rate counts the scores.
+    /// Times the selection of the best `k` scores. The bandwidth is that of the scores.
     fn best(&mut self, isa: Isa, k: usize, len: usize) {
         let [begin, offer, end] =
             [Primitive::BestBegin, Primitive::BestOffer, Primitive::BestEnd].map(|primitive| resolve(primitive, isa));
@@ -235,7 +237,7 @@ impl Bench {
     }
 }
 
-/// Weights are taken to be in the packing that dsc would give them.
+/// Finds the implementation of `primitive`, for weights in the packing that dsc would give them.
 fn resolve(primitive: Primitive, isa: Isa) -> PrimitiveFn {
     let packings = [Encoding::Q8, Encoding::Q4].map(|encoding| (encoding, best_packing(encoding, isa)));
     Selection { packings: packings.into_iter().collect(), ..isa.into() }.resolve(primitive)

@@ -1,19 +1,19 @@
-//! The best of a stream of scores.
+//! Streaming top-k, with which sparse attention selects its cache entries.
 //!
 //! Candidates are appended in order of id. When there are twice too many, a selection in linear time drops the worse
-//! half, and the worst score that is left becomes the bar that later ones have to beat.
+//! half, and the worst remaining score becomes the threshold that later scores have to beat.
 
 use std::slice;
 
 use dsc_abi::cpu::{BestBegin, BestEnd, BestOffer, best_state_bytes};
 
-/// The start of the state. Three arrays of `capacity` words follow it.
+/// The header of the state. Three arrays of `capacity` words follow it.
 #[repr(C, align(64))]
 struct Header {
     k: usize,
     capacity: usize,
     len: usize,
-    /// A rank that is too low to be kept.
+    /// The threshold: a candidate is kept only if its rank is higher.
     bar: u32,
 }
 
@@ -21,12 +21,12 @@ struct Candidates<'a> {
     header: &'a mut Header,
     ids: &'a mut [u32],
     ranks: &'a mut [u32],
-    /// Room for the selection, which would spoil the order of the ranks.
+    /// Scratch memory for the selection, which would otherwise spoil the order of the ranks.
     spare: &'a mut [u32],
 }
 
 impl Candidates<'_> {
-    /// `state` must have been through [`begin`].
+    /// Views the candidates in `state`, which [`begin`] must have initialised.
     unsafe fn new(state: *mut u8) -> Self {
         // SAFETY: `begin` wrote the header, and chose a capacity that fits the state.
         let (header, words) = unsafe {
@@ -50,7 +50,7 @@ impl Candidates<'_> {
         let (_, &mut bar, above) = spare.select_nth_unstable(len - k);
         let mut ties_left = 1 + above.iter().filter(|&&rank| rank == bar).count();
         let mut kept = 0;
-        // Half are kept, which no branch would predict.
+        // Half of the candidates are kept, so a branch here would be mispredicted.
         for index in 0..len {
             let rank = self.ranks[index];
             (self.ranks[kept], self.ids[kept]) = (rank, self.ids[index]);
@@ -62,7 +62,7 @@ impl Candidates<'_> {
     }
 }
 
-/// A number above zero that is ordered as the scores are.
+/// Maps a score to an integer above zero that has the same order.
 fn rank(score: f32) -> u32 {
     // `max` turns NaN into its other operand, and adding zero turns -0 into +0.
     let bits = (score.max(f32::NEG_INFINITY) + 0.0).to_bits();

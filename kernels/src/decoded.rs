@@ -1,4 +1,4 @@
-//! Products in floats with weights of any encoding, which are decoded to memory, and lookups of their rows.
+//! The fallback for any encoding: float matmuls that first decode their weights to memory, and lookups of rows.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -13,7 +13,7 @@ use crate::prefetch::Prefetcher;
 use crate::simd::{QuadVector, Vector};
 use crate::table::Kernels;
 
-/// The start of a matrix, and the numbers in each of its rows.
+/// The addresses of a matrix's codes and scales, and the length of its rows.
 #[derive(Clone, Copy)]
 pub(crate) struct Planes {
     pub(crate) codes: *const u8,
@@ -21,15 +21,15 @@ pub(crate) struct Planes {
     pub(crate) row_len: usize,
 }
 
-/// Reads one encoding in one packing.
+/// A decoder for the rows of one encoding in one packing.
 pub(crate) trait RowDecoder {
     const PACKING: Packing;
 
-    /// Gives `emit` each of these numbers of one row in turn.
+    /// Calls `emit` with each number in these `columns` of a `row`, in order.
     unsafe fn decode(matrix: Planes, row: usize, columns: Range<usize>, emit: impl FnMut(f32));
 }
 
-/// All the kernels that an encoding must have.
+/// Builds all the kernels that an encoding must have from its decoder.
 pub(crate) fn kernels<V: QuadVector, D: RowDecoder>() -> Kernels {
     Kernels {
         packing: D::PACKING,
@@ -71,19 +71,20 @@ unsafe extern "C" fn dot_transposed<V: Vector, D: RowDecoder>(arguments: *const 
     unsafe {
         let dot = arguments.cast::<DotEncoded>().read_unaligned();
         let weights = Decoded::<D>::of(&dot);
-        multiply_transposed::<V>(&dot, |rows, columns, target, turns| {
+        multiply_transposed::<V>(&dot, |rows, columns, target, ticks| {
             for (index, row) in rows.enumerate() {
                 weights.write(row, columns.clone(), target.at(index, 0));
             }
             // Decoding is slow enough for the hardware to keep ahead of it.
-            Prefetcher::new(target, 0, 0, turns)
+            Prefetcher::new(target, 0, 0, ticks)
         });
     }
 }
 
-/// A product with weights that are stored as `[depth, columns]`, a block at a time.
+/// Multiplies with weights that are stored as `[depth, columns]`, a block at a time.
 ///
-/// `decode` writes some rows and columns of the weights, and returns a walk of so many turns over the rows below them.
+/// `decode` writes some rows and columns of the weights. It returns a prefetcher for the rows below them, which is to
+/// take the given number of ticks.
 pub(crate) unsafe fn multiply_transposed<V: Vector>(
     dot: &DotEncoded,
     decode: impl Fn(Range<usize>, Range<usize>, Matrix<F32>, usize) -> Prefetcher,
@@ -107,14 +108,14 @@ pub(crate) unsafe fn multiply_transposed<V: Vector>(
                 depth,
                 start: if first == 0 { Start::Zero } else { Start::Output },
             };
-            let mut ahead = decode(first..first + depth, column..column + columns, block.right, block.turns::<V>());
+            let mut ahead = decode(first..first + depth, column..column + columns, block.right, block.ticks::<V>());
             // SAFETY: the caller vouches for the matrices, and the block fits the workspace.
             unsafe { block.run::<V>(&mut ahead) };
         }
     }
 }
 
-/// A matrix from some row and column on.
+/// An encoded matrix, viewed from some row and column on.
 struct Decoded<D> {
     matrix: Planes,
     first: [usize; 2],

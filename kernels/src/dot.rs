@@ -1,4 +1,4 @@
-//! Products of activations with weights that are stored as `[columns, depth]`, and used where they lie.
+//! Matmuls with unencoded weights that are stored as `[columns, depth]`, and are read in place.
 
 use dsc_abi::cpu::Dot;
 
@@ -21,8 +21,8 @@ pub(crate) unsafe extern "C" fn dot<V: QuadVector, I: Format, W: Format<Lane = I
     }
 }
 
-/// [`Dot`] of f32 with f32. So few columns that they would leave most of a panel empty change places with the rows,
-/// which gives the same bits.
+/// [`Dot`] of f32 with f32. If the columns are so few that they would leave most of a panel empty, the operands change
+/// places, which gives the same bits.
 pub(crate) unsafe extern "C" fn dot_f32<V: QuadVector>(arguments: *const u8) {
     const CHUNK_ROWS: usize = 64;
     // SAFETY: the caller passes a `Dot` that describes its memory, and the results of a chunk fit the array.

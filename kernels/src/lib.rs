@@ -1,4 +1,5 @@
-//! The hand-written operations that the generated CPU kernels of dsc call, for each instruction set.
+//! The hand-written SIMD routines, called *primitives*, that dsc's generated CPU code calls. Each is compiled for every
+//! instruction set.
 //!
 //! Each algorithm is written once, over `simd::Vector`. `dot`, `transposed` and `attention` are built from two
 //! register-tiled loops, `matmul` and `outer`.
@@ -8,7 +9,7 @@
 //!
 //! A result has the same bits however many rows, columns or queries are computed beside it.
 //!
-//! No primitive allocates or touches memory outside its arguments; only prefetch hints reach further. This crate knows
+//! No primitive allocates or touches memory outside its arguments; only prefetches reach further. This crate knows
 //! neither the IR nor sessions.
 //!
 //! Every unsafe function here asks two things of its caller, and its own comment adds any others: the CPU has the
@@ -51,7 +52,7 @@ use crate::matrix::{Bf16, F16, F32};
 use crate::simd::QuadVector;
 use crate::table::Request;
 
-/// What decides which implementation of each primitive is called.
+/// The instruction set and the packings, which together decide the implementation of each primitive.
 #[derive(Clone, Debug)]
 pub struct Selection {
     pub isa: Isa,
@@ -60,7 +61,7 @@ pub struct Selection {
 }
 
 impl From<Isa> for Selection {
-    /// The fastest primitives for weights as they are stored.
+    /// Selects the fastest primitives for weights that have not been repacked.
     fn from(isa: Isa) -> Self {
         Self { isa, packings: Packings::default() }
     }
@@ -71,7 +72,7 @@ impl Selection {
     ///
     /// # Panics
     /// If this CPU cannot run the instruction set, if an encoding [has no kernels](has_kernels) for its packing, or if
-    /// int8 activations are to meet codes that are not whole numbers.
+    /// int8 activations are asked for with codes that are not whole numbers.
     pub fn resolve(&self, primitive: Primitive) -> PrimitiveFn {
         assert!(self.isa.is_supported(), "this CPU cannot run {}", self.isa);
         with_vector!(self.isa, V => self.resolve_for::<V>(primitive))

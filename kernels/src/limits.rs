@@ -1,4 +1,4 @@
-//! Loops that do nothing but multiply, or nothing but read, for measuring what a CPU can do at best.
+//! Loops that do nothing but multiply, or nothing but read, which measure a CPU's roofline.
 
 use std::hint::black_box;
 
@@ -12,9 +12,9 @@ use crate::{
     matrix::Matrix,
 };
 
-/// Enough independent sums to hide the latency of two multipliers, and few enough for sixteen registers.
+/// The number of independent sums: enough to hide the latency of two multipliers, and few enough for sixteen registers.
 const SUMS: usize = 12;
-const TURNS: usize = 1 << 16;
+const ITERATIONS: usize = 1 << 16;
 
 /// How many bytes ahead all streams together are prefetched.
 const READ_AHEAD: usize = 8 << 10;
@@ -27,7 +27,8 @@ pub type Line = [u8; LINE];
 pub struct Multiplier(unsafe fn() -> usize);
 
 impl Multiplier {
-    /// The widest instruction for f32, and that for pairs of bf16 if there is one. Either may be the faster.
+    /// The loops for the widest f32 instruction, and for that for pairs of bf16 if there is one. Either may be the
+    /// faster.
     pub fn of_floats() -> Vec<Self> {
         let widest = Isa::widest();
         let pairs = match widest {
@@ -40,7 +41,7 @@ impl Multiplier {
         [with_vector!(widest, V => Self(singles::<V>))].into_iter().chain(pairs).collect()
     }
 
-    /// The best instruction for bytes in any [`Isa`] that this CPU has.
+    /// The loop for the best instruction for bytes in any [`Isa`] that this CPU has.
     pub fn of_integers() -> Self {
         Self(match Isa::widest() {
             #[cfg(target_arch = "x86_64")]
@@ -105,7 +106,7 @@ unsafe fn tiles<T: Tiles, const OF_BYTES: bool>() -> usize {
         // SAFETY: all shapes are equal.
         unsafe { if OF_BYTES { tiles.add_bytes::<SUMS, 4, 5>() } else { tiles.add_pairs::<SUMS, 4, 5>() } }
     }
-    const TILE_TURNS: usize = TURNS / 8;
+    const TILE_ITERATIONS: usize = ITERATIONS / 8;
     // Zeros would take less power, and so perhaps less time.
     let operand = [0x3c3d_3e3f_u32; SIDE];
     // SAFETY: the caller vouches for the CPU, and every row of a tile is read from the same array.
@@ -113,17 +114,17 @@ unsafe fn tiles<T: Tiles, const OF_BYTES: bool>() -> usize {
         let mut tiles = T::configure([Shape::FULL; 8]);
         tiles.load::<4>(Matrix::new(operand.as_ptr(), 0));
         tiles.load::<5>(Matrix::new(operand.as_ptr(), 0));
-        for _ in 0..TILE_TURNS {
+        for _ in 0..TILE_ITERATIONS {
             add::<T, OF_BYTES, 0>(&mut tiles);
             add::<T, OF_BYTES, 1>(&mut tiles);
             add::<T, OF_BYTES, 2>(&mut tiles);
             add::<T, OF_BYTES, 3>(&mut tiles);
         }
     }
-    TILE_TURNS * 4 * SIDE.pow(3) * if OF_BYTES { 4 } else { 2 }
+    TILE_ITERATIONS * 4 * SIDE.pow(3) * if OF_BYTES { 4 } else { 2 }
 }
 
-/// Returns the lanes that `step` worked on.
+/// Applies `step` to every sum many times, and returns the total number of lanes that it has worked on.
 #[inline(always)]
 unsafe fn repeat<V: Vector>(step: impl Fn(V, V) -> V) -> usize {
     // SAFETY: the caller vouches for the CPU.
@@ -132,7 +133,7 @@ unsafe fn repeat<V: Vector>(step: impl Fn(V, V) -> V) -> usize {
             #[inline(always)]
             move || {
                 let (mut sums, operand) = black_box(([V::splat(1.0); SUMS], V::splat(0.5)));
-                for _ in 0..TURNS {
+                for _ in 0..ITERATIONS {
                     for sum in &mut sums {
                         *sum = step(*sum, operand);
                     }
@@ -141,7 +142,7 @@ unsafe fn repeat<V: Vector>(step: impl Fn(V, V) -> V) -> usize {
             },
         );
     }
-    TURNS * SUMS * V::LANES
+    ITERATIONS * SUMS * V::LANES
 }
 
 /// Reads `memory` as so many `streams` side by side, and returns the sum of it as f32. Whatever is left over from

@@ -1,4 +1,4 @@
-//! Element-wise functions.
+//! Element-wise transcendental functions, such as `exp`, which generated code calls.
 
 use std::f32::consts::LOG2_E;
 

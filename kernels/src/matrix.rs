@@ -4,14 +4,14 @@ use std::marker::PhantomData;
 
 use super::simd::{MAX_LANES, QuadVector, Scalar, Vector};
 
-/// How the element that fills one lane is stored.
+/// The format in memory of the element that fills one lane.
 pub(crate) trait Format: Copy {
     const BYTES: usize;
     /// Whether two neighbours can move as one lane, to be widened by [`Vector::split_pairs`].
     const SPLITS: bool = false;
     /// Whether a lane holds two numbers.
     const IS_PAIR: bool = false;
-    /// What a loaded lane holds.
+    /// The format of a lane once it is loaded.
     type Lane: Format;
 
     unsafe fn load<V: Vector>(source: *const u8) -> V;
@@ -76,7 +76,7 @@ define_format!(
     }
 );
 
-/// Rows of consecutive elements. It knows no size: whoever reads or writes vouches for the bounds.
+/// A strided view of rows of consecutive elements. It has no size, so whoever reads or writes vouches for the bounds.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<F> {
     start: *mut u8,
@@ -95,13 +95,13 @@ impl<F: Format> Matrix<F> {
         Self { start: start.cast_mut().cast(), row_bytes, format: PhantomData }
     }
 
-    /// The same rows, read in another format.
+    /// Views these rows in another format.
     #[inline(always)]
     pub(crate) fn cast<G>(self) -> Matrix<G> {
         Matrix { start: self.start, row_bytes: self.row_bytes, format: PhantomData }
     }
 
-    /// The same layout at another address.
+    /// Moves this view by so many `bytes`, keeping its stride.
     #[inline(always)]
     pub(crate) fn shifted(self, bytes: usize) -> Self {
         Self { start: self.start.wrapping_add(bytes), ..self }
@@ -118,8 +118,8 @@ impl<F: Format> Matrix<F> {
         self.start.wrapping_add(row * self.row_bytes + column * F::BYTES)
     }
 
-    /// The first rows, each with an address of its own. Seeing how they are related, the optimiser would compute one
-    /// from another in every step of a loop.
+    /// The first rows, with their addresses hidden from the optimiser. If it saw how they are related, it would compute
+    /// one from another in every iteration of a loop.
     #[inline(always)]
     pub(crate) fn separate_rows<const ROWS: usize>(self) -> [Self; ROWS] {
         let starts: [_; ROWS] = std::hint::black_box(std::array::from_fn(|row| self.address(row, 0)));

@@ -1,4 +1,4 @@
-//! The floats of eight and four bits, one number at a time.
+//! Scalar conversions for the floats of eight and four bits: E4M3, E2M1 and E8M0.
 
 use dsc_abi::encoding::Code;
 
@@ -24,12 +24,12 @@ pub(crate) const E8M0_VALUES: [f32; 256] = {
     values
 };
 
-/// For the exponents of normal numbers.
+/// `2^exponent`, for the exponents of normal f32 numbers.
 const fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((exponent + 127) << 23).cast_unsigned())
 }
 
-/// A sign bit, then an exponent and a mantissa, with subnormals and without infinities.
+/// The bit layout of a small float: a sign, an exponent and a mantissa, with subnormals and without infinities.
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
     bits: u32,

@@ -6,24 +6,24 @@ use super::matrix::{F32, Format, Matrix};
 use super::prefetch::Prefetcher;
 use super::simd::Vector;
 
-/// Rows in a register tile.
+/// The number of rows in a register tile.
 pub(crate) const TILE_ROWS: usize = 6;
 
-/// Steps along the depth between two turns of the prefetcher.
-const TURN_STEPS: usize = 16;
+/// The steps along the depth between two ticks of the prefetcher.
+const TICK_STEPS: usize = 16;
 
-/// Columns in the widest register tile.
+/// The number of columns in the widest register tile.
 pub(crate) const fn tile_columns<V: Vector>() -> usize {
     V::LANES * V::REGISTERS / 8
 }
 
-/// What the sums start from.
+/// The initial value of the sums.
 #[derive(Clone, Copy)]
 pub(crate) enum Start {
     Zero,
-    /// The output, whose chains of sums go on as if the product had not been cut there.
+    /// The sums start from the output, and so go on as if the depth had not been cut there.
     Output,
-    /// Zero. The output is added last, with each row times its element of this one-row matrix.
+    /// The sums start from zero. The output is added last, with each row times its element of this one-row matrix.
     ScaledOutput(Matrix<F32>),
 }
 
@@ -31,7 +31,7 @@ pub(crate) enum Start {
 #[derive(Clone, Copy)]
 pub(crate) struct OuterProduct<R: Format> {
     pub left: Matrix<R::Lane>,
-    /// Elements between `left[r, d]` and `left[r, d + 1]`.
+    /// The distance in elements from `left[r, d]` to `left[r, d + 1]`.
     pub left_step: usize,
     pub right: Matrix<R>,
     pub output: Matrix<F32>,
@@ -42,12 +42,12 @@ pub(crate) struct OuterProduct<R: Format> {
 }
 
 impl<R: Format> OuterProduct<R> {
-    /// About how many turns [`Self::run`] gives its prefetcher.
-    pub(crate) fn turns<V: Vector>(&self) -> usize {
-        self.rows.div_ceil(TILE_ROWS) * self.columns.div_ceil(tile_columns::<V>()) * self.depth.div_ceil(TURN_STEPS)
+    /// About how many times [`Self::run`] ticks its prefetcher.
+    pub(crate) fn ticks<V: Vector>(&self) -> usize {
+        self.rows.div_ceil(TILE_ROWS) * self.columns.div_ceil(tile_columns::<V>()) * self.depth.div_ceil(TICK_STEPS)
     }
 
-    /// The matrices must have the stated sizes.
+    /// Computes the product. The matrices must have the stated sizes.
     pub(crate) unsafe fn run<V: Vector>(&self, ahead: &mut Prefetcher) {
         let mut column = 0;
         while column < self.columns {
@@ -67,7 +67,8 @@ impl<R: Format> OuterProduct<R> {
     unsafe fn strip<V: Vector, const VECTORS: usize>(&self, column: usize, ahead: &mut Prefetcher) -> usize {
         let mut row = 0;
         while row < self.rows {
-            // A last tile of one or two rows would wait on its own sums, so it shares with the one before.
+            // A last tile of one or two rows would be bound by the latency of its sums, so it takes rows from the tile
+            // before.
             // SAFETY: each tile is no taller than the rows that are left.
             row += unsafe {
                 match self.rows - row {
@@ -108,8 +109,8 @@ impl<R: Format> OuterProduct<R> {
                     }
                     let mut steps_left = self.depth;
                     while steps_left > 0 {
-                        ahead.turn();
-                        let steps = steps_left.min(TURN_STEPS);
+                        ahead.tick();
+                        let steps = steps_left.min(TICK_STEPS);
                         for _ in 0..steps {
                             add_outer_product(&mut sums, &left, d, right);
                             (d, right) = (d + left_step, right.at(1, 0));

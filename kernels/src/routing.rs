@@ -1,4 +1,4 @@
-//! Choosing experts, and grouping the choices.
+//! The primitives of a mixture of experts' routing: top-k, and the counting sort that groups choices by expert.
 
 use std::slice;
 

@@ -20,7 +20,7 @@ pub(crate) struct Kernels {
     pub(crate) dot_bf16: PrimitiveFn,
     pub(crate) dot_transposed: PrimitiveFn,
     pub(crate) decode_row: PrimitiveFn,
-    /// An encoding has these if its codes are whole numbers.
+    /// The integer kernels, which an encoding has if its codes are integers.
     pub(crate) int8: Option<Int8Kernels>,
 }
 

@@ -1,4 +1,4 @@
-//! Products of activations with weights that are stored as `[depth, columns]`.
+//! Matmuls with unencoded weights that are stored as `[depth, columns]`.
 //!
 //! Each result is one chain of sums along the depth, so blocks of any shape give the same bits.
 
@@ -9,11 +9,12 @@ use crate::outer::{OuterProduct, Start};
 use crate::prefetch::Prefetcher;
 use crate::simd::{MAX_LANES, Vector};
 
-/// From so many rows on, multiplying a block takes longer than reading it.
+/// The fewest rows for which multiplying a block takes longer than reading it.
 const MANY_ROWS: usize = 16;
 
-/// The rows and columns of weights that are multiplied while as many more are prefetched. Widened, either fits the
-/// first-level cache. A flat block is read in the order of memory, and a deep one keeps its sums in registers longer.
+/// The shape of a block of weights, which is multiplied while the next is prefetched. Either shape fits the first-level
+/// cache once it is widened. A flat block is read in the order of memory, and a deep one keeps its sums in registers
+/// longer.
 const FLAT_BLOCK: [usize; 2] = [8, 512];
 const DEEP_BLOCK: [usize; 2] = [128, 64];
 
@@ -56,7 +57,7 @@ pub(crate) unsafe extern "C" fn dot_pairs<V: Vector>(arguments: *const u8) {
     }
 }
 
-/// The output needs room for whole vectors of columns.
+/// Multiplies in pairs of bf16. The output needs room for whole vectors of columns.
 unsafe fn in_pairs<V: Vector>(dot: &Dot) {
     let input = Matrix::<Bf16>::new(dot.input, dot.input_stride);
     for block in blocks::<Bf16>(dot) {
@@ -89,7 +90,7 @@ struct Block<W> {
     weights: Matrix<W>,
     output: Matrix<F32>,
     rows: usize,
-    /// The depth that it starts at.
+    /// The depth at which the block starts.
     first: usize,
     depth: usize,
     columns: usize,
@@ -120,7 +121,7 @@ impl<W: Format> Block<W> {
 
     /// Runs this block's product, and prefetches the block below it.
     unsafe fn run<V: Vector, R: Format>(&self, product: OuterProduct<R>) {
-        let mut ahead = Prefetcher::new(self.weights.at(self.depth, 0), self.depth, self.columns, product.turns::<V>());
+        let mut ahead = Prefetcher::new(self.weights.at(self.depth, 0), self.depth, self.columns, product.ticks::<V>());
         // SAFETY: the caller vouches for the product.
         unsafe { product.run::<V>(&mut ahead) };
     }

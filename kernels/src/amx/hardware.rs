@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::{Shape, Tiles};
 use crate::matrix::{F32, Matrix};
 
-/// The real registers, which belong to one thread.
+/// The CPU's tile registers, which belong to one thread.
 pub(crate) struct Amx(PhantomData<*const ()>);
 
 /// The operand of `ldtilecfg`.
@@ -85,7 +85,8 @@ impl Tiles for Amx {
 }
 
 impl Drop for Amx {
-    /// Registers that are in use have to be saved at each switch of threads, and keep a core from its deepest sleep.
+    /// Releases the registers. While in use, they are saved at each context switch, and keep a core from its deepest
+    /// sleep.
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: `self` shows that the CPU has the instruction.

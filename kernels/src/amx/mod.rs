@@ -1,11 +1,12 @@
 //! Matmuls on the tile registers of Intel's AMX.
 //!
-//! The loops see only [`Tiles`], so the tests run them on a twin in plain Rust wherever the instructions are missing.
+//! The loops see only the trait [`Tiles`], so on a CPU without AMX the tests can run them on an emulation in plain
+//! Rust.
 
+#[cfg(test)]
+pub(crate) mod emulated;
 mod hardware;
 pub(crate) mod pairs;
-#[cfg(test)]
-pub(crate) mod twin;
 
 pub(crate) use self::hardware::Amx;
 use crate::matrix::{F32, Matrix};
@@ -24,12 +25,12 @@ impl Shape {
     pub(crate) const FULL: Self = Self { rows: SIDE, lanes: SIDE };
 }
 
-/// This thread's eight tile registers, which are named by number. At most one value of this exists on a thread.
+/// This thread's eight tile registers, which are named by number. At most one such value exists on a thread.
 ///
-/// A product is `SUMS[r, c] += Σ LEFT[r, d] · RIGHT[d, c]`, where two lanes multiply as vectors of what they hold. The three
-/// registers must differ, and their shapes must fit each other.
+/// A product is `SUMS[r, c] += Σ LEFT[r, d] · RIGHT[d, c]`, where two lanes multiply as vectors of what they hold. The
+/// three registers must differ, and their shapes must fit each other.
 pub(crate) trait Tiles {
-    /// Gives the registers their shapes, and zeros.
+    /// Sets the registers' shapes, and clears them.
     unsafe fn configure(shapes: [Shape; 8]) -> Self;
 
     fn zero<const TILE: usize>(&mut self);

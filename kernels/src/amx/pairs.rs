@@ -1,8 +1,9 @@
-//! Products of bf16 inputs with weights that are exact in bf16, or would be without their scales.
+//! AMX matmuls of bf16 inputs with weights that are exact in bf16, or would be without their scales.
 //!
-//! The inputs are the left tiles, where they lie. The weights are decoded and transposed into a panel of right tiles,
-//! which the first-level cache holds while all rows pass by. Tiles round otherwise than vectors do, so any number of rows
-//! goes this way, and a sum takes its depth in order.
+//! The left tiles are loaded straight from the input. The weights are decoded and transposed into a panel of right
+//! tiles, which stays in the first-level cache while every row is multiplied with it. AMX rounds sums differently from
+//! vector instructions, so for invariance any number of rows takes this path, and each sum runs along the depth in
+//! order.
 
 use std::ops::Range;
 
@@ -14,32 +15,32 @@ use crate::matrix::{F32, Matrix, Pair};
 use crate::prefetch::Prefetcher;
 use crate::simd::{MAX_QUADS, PairVector, QUAD};
 
-/// Four tiles of sums make a square, so that each tile of operands is used twice.
+/// The side of a square of 2 × 2 tiles of sums, in which each tile of operands is used twice.
 const SQUARE: usize = 2 * SIDE;
 
-/// The most depth of a panel, which then takes 32 KiB.
+/// The greatest depth of a panel, at which it takes 32 KiB.
 const PART_DEPTH: usize = 256;
 
-/// The most rows whose sums are kept.
+/// The most rows of one pass, whose sums are kept in the workspace.
 const PASS_ROWS: usize = 512;
 
-/// The scales of weights that are read without them.
+/// The scales of weights whose codes are multiplied unscaled. They are applied to the sums instead.
 #[derive(Clone, Copy)]
 pub(crate) struct Scales<'a> {
-    /// The depth that has one scale: a power of two, and whole steps.
+    /// The run of depth that shares one scale. It is a power of two, and a whole number of steps.
     pub depth: usize,
-    /// The scale of a column at some depth.
+    /// A function from a column and a depth to the scale there.
     pub at: &'a dyn Fn(usize, usize) -> f32,
 }
 
-/// The parts of the workspace.
+/// The buffers into which the workspace is divided.
 #[derive(Clone, Copy)]
 struct Stages {
     panel: Matrix<F32>,
     sums: Matrix<F32>,
     /// The sums of a part, before they are scaled.
     unscaled: Matrix<F32>,
-    /// A part of the last rows of the input, which fill no square.
+    /// A copy of the last rows of the input, which are too few to fill a square.
     last_rows: Matrix<F32>,
 }
 
@@ -52,7 +53,7 @@ impl Stages {
     }
 }
 
-/// Does `matmul`. With `scales`, its depth is whole steps.
+/// Computes `matmul`. With `scales`, its depth must be a whole number of steps.
 pub(crate) unsafe fn multiply<V: PairVector, T: Tiles, W: Weights<V, Lane = Pair>>(
     matmul: Matmul<Pair>,
     weights: W,
@@ -71,8 +72,8 @@ pub(crate) unsafe fn multiply<V: PairVector, T: Tiles, W: Weights<V, Lane = Pair
                         true => weights.memory().at(columns.start, 0).shifted(part.end / STEP * W::STEP_BYTES),
                         false => weights.memory().at(columns.end, 0),
                     };
-                    let turns = part.len() / STEP * (SQUARE / V::QUADS + rows.div_ceil(SQUARE));
-                    let mut ahead = Prefetcher::new(next, SQUARE, part_depth / STEP * W::STEP_BYTES / 4, turns);
+                    let ticks = part.len() / STEP * (SQUARE / V::QUADS + rows.div_ceil(SQUARE));
+                    let mut ahead = Prefetcher::new(next, SQUARE, part_depth / STEP * W::STEP_BYTES / 4, ticks);
                     fill(stages.panel, weights, columns.clone(), part.clone(), &mut ahead);
 
                     let input = matmul.input.at(row, part.start).cast();
@@ -97,7 +98,7 @@ fn pieces(len: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     (0..len).step_by(most).map(move |start| start..len.min(start + most))
 }
 
-/// Gives the panel a row for each pair of `part`. Its spare columns repeat the last.
+/// Decodes the weights into the panel, with a row for each pair of depths in `part`. Spare columns repeat the last.
 unsafe fn fill<V: PairVector, W: Weights<V>>(
     panel: Matrix<F32>,
     weights: W,
@@ -120,7 +121,7 @@ unsafe fn fill<V: PairVector, W: Weights<V>>(
                     });
                     let mut target = panel.at(0, first);
                     for step in 0..part.len() / STEP {
-                        (0..QUAD).for_each(|_| ahead.turn());
+                        (0..QUAD).for_each(|_| ahead.tick());
                         for index in 0..MAX_READ / W::READ {
                             let mut read = [[V::splat(0.0); MAX_READ]; QUAD];
                             unrolled!(for vector in 0..(QUAD) {
@@ -172,7 +173,8 @@ impl PanelProduct {
         }
     }
 
-    /// Tiles 0 to 3 hold the sums, 4 and 5 the input, and 6 and 7 the weights. The lower half may be left out.
+    /// Multiplies one square. Tiles 0 to 3 hold the sums, 4 and 5 the input, and 6 and 7 the weights. Unless it
+    /// `IS_WHOLE`, the lower half is left out.
     #[inline(always)]
     unsafe fn square<T: Tiles, const IS_WHOLE: bool>(
         &self,
@@ -200,7 +202,7 @@ impl PanelProduct {
             }
             for d in (0..self.depth).step_by(SIDE) {
                 if d.is_multiple_of(STEP) {
-                    ahead.turn();
+                    ahead.tick();
                 }
                 tiles.load::<4>(input.at(0, d));
                 tiles.load::<6>(panel.at(d, 0));
@@ -223,7 +225,7 @@ impl PanelProduct {
     }
 }
 
-/// Adds so many `rows` of the unscaled sums to the others, each column times its scale.
+/// Adds the first `rows` of the unscaled sums to the other sums, multiplying each column by its scale.
 unsafe fn add_scaled<V: PairVector>(Stages { sums, unscaled, .. }: Stages, rows: usize, scales: [f32; SQUARE]) {
     // SAFETY: the caller vouches for the rows of both stages.
     unsafe {

@@ -1,7 +1,8 @@
 //! Attention whose products are in f32.
 //!
-//! Many queries lie in panels. Few would leave lanes empty, so there the positions run across the lanes. A query gets the
-//! same bits in either layout, and so whichever other queries it has.
+//! With many queries, the queries run across the lanes, in panels. Few queries would leave lanes empty, so then the
+//! positions run across the lanes instead. Both layouts give a query the same bits, so its result does not depend on
+//! the other queries.
 
 use std::ops::Range;
 
@@ -15,10 +16,10 @@ use crate::outer::{self, OuterProduct, Start};
 use crate::prefetch::Prefetcher;
 use crate::simd::{MAX_LANES, Vector};
 
-/// Bytes at the start of the workspace that hold scores. Widened keys have the rest.
+/// The bytes at the start of the workspace that hold scores. The rest holds keys that have been widened to f32.
 const SCORE_BYTES: usize = 32 << 10;
 
-/// The widest keys of which a page fits the workspace.
+/// The greatest width of keys at which a page of them fits the workspace.
 const MOST_TRANSPOSED_WIDTH: usize = (WORKSPACE_BYTES - SCORE_BYTES) / (4 * PAGE_POSITIONS);
 
 pub(crate) unsafe extern "C" fn begin<V: Vector>(arguments: *const u8) {
@@ -61,7 +62,7 @@ impl State {
         self.count() > V::LANES / 2 || self.key_width > MOST_TRANSPOSED_WIDTH
     }
 
-    /// Stores the queries, which `source` finds by number, scaled and transposed.
+    /// Stores the queries in panels, scaled and transposed. `source` gives the query that has a number.
     #[inline(always)]
     unsafe fn fill_panels<V: Vector>(&self, source: impl Fn(usize) -> Matrix<F32>, scale: f32) {
         let (count, key_width) = (self.count(), self.key_width);
@@ -110,7 +111,7 @@ impl State {
         }
     }
 
-    /// Scores the queries from `first` on as a panel would, with sums in order of depth. That takes transposed keys.
+    /// Scores the queries from `first` on, summing in order of depth as a panel does. This needs the keys transposed.
     unsafe fn score_in_order<V: Vector, S: Format<Lane = F32>>(
         &self,
         first: usize,
@@ -135,11 +136,11 @@ impl State {
             tile.next()[0],
             if tile.jump == 0 { 0 } else { tile.count },
             self.key_width,
-            squares + product.turns::<V>(),
+            squares + product.ticks::<V>(),
         );
         // SAFETY: the caller vouches for the tile and the scores, and keys of this width fit the workspace.
         unsafe {
-            tile.keys.transpose::<V>(keys, tile.count, self.key_width, || ahead.turn());
+            tile.keys.transpose::<V>(keys, tile.count, self.key_width, || ahead.tick());
             product.run::<V>(&mut ahead);
         }
     }
@@ -171,7 +172,7 @@ impl State {
         }
     }
 
-    /// `keys` are the tile's, as f32.
+    /// Adds a tile to the sums of one panel of queries. `keys` are the tile's keys, as f32.
     unsafe fn attend_panel<V: Vector, S: Format<Lane = F32>>(
         &self,
         first: usize,
@@ -195,7 +196,7 @@ impl State {
         };
         let is_last = end == self.count();
         let mut ahead =
-            Prefetcher::new(tile.next()[0], if is_last { tile.count } else { 0 }, self.key_width, product.turns::<V>());
+            Prefetcher::new(tile.next()[0], if is_last { tile.count } else { 0 }, self.key_width, product.ticks::<V>());
         // SAFETY: the caller vouches for the tile, and the scores of one panel fit the workspace.
         unsafe {
             product.run::<V>(&mut ahead);
@@ -209,7 +210,8 @@ impl State {
         }
     }
 
-    /// `weights` has a row for each of `queries`, with `step` elements between positions.
+    /// Adds the tile's weighted values to the sums. `weights` has a row for each of `queries`, with `step` elements
+    /// between positions.
     unsafe fn add_values<V: Vector, S: Format<Lane = F32>>(
         &self,
         queries: Range<usize>,
@@ -228,7 +230,7 @@ impl State {
             start: Start::ScaledOutput(self.corrections.at(0, queries.start)),
         };
         let rows_ahead = if queries.end == self.count() && tile.has_own_values() { tile.count } else { 0 };
-        let mut ahead = Prefetcher::new(tile.next()[1], rows_ahead, self.value_width, product.turns::<V>());
+        let mut ahead = Prefetcher::new(tile.next()[1], rows_ahead, self.value_width, product.ticks::<V>());
         // SAFETY: the caller vouches for the weights and the tile.
         unsafe { product.run::<V>(&mut ahead) };
     }

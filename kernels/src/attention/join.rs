@@ -1,4 +1,4 @@
-//! From a state's sums to its means.
+//! The end of attention: divides a state's sums by the softmax's denominator, and combines the parts of split-KV.
 
 use std::array;
 
@@ -9,11 +9,11 @@ use crate::math::exp;
 use crate::matrix::{F32, Matrix};
 use crate::simd::{MAX_LANES, Vector};
 
-/// What one part has for one query.
+/// The result of one split-KV part for one query.
 #[derive(Clone, Copy)]
 struct Part {
     sums: Matrix<F32>,
-    /// What turns the sums into means.
+    /// The factor that turns the sums of weighted values into means.
     factor: f32,
     /// The logarithm of the softmax's denominator.
     log_sum: f32,
@@ -67,8 +67,8 @@ impl State {
         }
     }
 
-    /// Like [`Self::write_mean`], for several parts. Each operation is one of those with which compiled code combines the
-    /// results of split-KV attention, in the same order, since a step may take either way.
+    /// Like [`Self::write_mean`], for several parts. Each operation is one of those with which compiled code combines
+    /// the results of split-KV attention, in the same order, since a step may take either way.
     #[inline(always)]
     unsafe fn write_joined<V: Vector, const PARTS: usize>(&self, query: usize, output: Matrix<F32>) -> f32 {
         const { assert!(PARTS <= V::LANES) };

@@ -1,8 +1,8 @@
 //! Causal attention as an online softmax over tiles of positions.
 //!
 //! For each query the state keeps the largest score so far, and the sums of weights and of weighted values relative to
-//! it. A tile is two products around a softmax, in [`floats`] or in [`int16`]. Queries are stored transposed, in *panels*,
-//! so that they run across the lanes of both the scores and the softmax.
+//! it. A tile is two matmuls around a softmax, in [`floats`] or in [`int16`]. Queries are stored transposed, in
+//! *panels*, so that they run across the lanes of both the scores and the softmax.
 
 pub(crate) mod floats;
 pub(crate) mod int16;
@@ -17,12 +17,12 @@ use crate::matrix::{F32, Matrix};
 use crate::outer;
 use crate::simd::{MAX_LANES, Vector};
 
-/// Bytes that [`dsc_abi::cpu::attend_state_bytes`] sets aside for the [`State`] itself.
+/// The bytes that [`dsc_abi::cpu::attend_state_bytes`] sets aside for the [`State`] itself.
 const HEADER_BYTES: usize = 256;
 
 const _: () = assert!(size_of::<State>() <= HEADER_BYTES);
 
-/// The start of a state. The arrays follow it, with [room](Self::room) for whole vectors of queries.
+/// The header of an online softmax's state. Its arrays follow it, with [room](Self::room) for whole vectors of queries.
 #[derive(Clone, Copy)]
 struct State {
     rows: usize,
@@ -30,19 +30,20 @@ struct State {
     key_width: usize,
     value_width: usize,
     position: usize,
-    /// One row: what the current tile's larger scores multiply the earlier sums by.
+    /// The factor by which each query's earlier sums shrink because the current tile has a larger score. It is one row.
     corrections: Matrix<F32>,
-    /// A run of panels, or a row for each query. The scale of the scores is in it.
+    /// The queries, already multiplied by the scale of the scores. They lie in panels, or else each has a row.
     queries: Matrix<F32>,
-    /// How many parts have been set aside. Their three arrays lie before those of the current part, which follow.
+    /// The number of finished split-KV parts. Each has its own copy of the next three arrays, before the current
+    /// part's.
     parts_before: usize,
-    /// One row. It starts finite, so that subtracting it from a masked score is not NaN.
+    /// Each query's largest score, in one row. It starts finite, so that subtracting it from a masked score is not NaN.
     largest: Matrix<F32>,
-    /// One row.
+    /// Each query's sum of softmax weights, in one row.
     weight_sums: Matrix<F32>,
-    /// One row for each query.
+    /// The sums of weighted values, with a row for each query.
     value_sums: Matrix<F32>,
-    /// Where the last tile's keys were, and where the next were guessed to be and so were prefetched.
+    /// The address of the last tile's keys, and the predicted address of the next tile's, which has been prefetched.
     last_keys: Option<usize>,
     expected_keys: Option<usize>,
 }
@@ -56,7 +57,7 @@ pub(crate) unsafe extern "C" fn next_part(arguments: *const u8) {
     }
 }
 
-/// One of the queries that `begin` describes, by its number.
+/// The query of `begin` that has this number.
 #[inline(always)]
 fn query_of(begin: &AttendBegin, query: usize) -> Matrix<F32> {
     let offset = query / begin.heads * begin.row_stride + query % begin.heads * begin.head_stride;
@@ -64,7 +65,8 @@ fn query_of(begin: &AttendBegin, query: usize) -> Matrix<F32> {
 }
 
 impl State {
-    /// Writes a state that lacks only its queries. Each of those has `spare` more lanes than its numbers take, at most one.
+    /// Writes a state that lacks only its queries. Each query gets `spare` more lanes than its numbers take, at most
+    /// one.
     unsafe fn begin(begin: &AttendBegin, spare: usize) -> Self {
         let &AttendBegin { rows, heads, key_width, value_width, position, .. } = begin;
         let [room, key_stride, value_stride] =
@@ -94,7 +96,7 @@ impl State {
         state
     }
 
-    /// Starts the current part's sums.
+    /// Resets the current part's sums.
     unsafe fn clear(&self) {
         // SAFETY: the caller vouches that the state has room for this part.
         unsafe {
@@ -109,7 +111,7 @@ impl State {
         }
     }
 
-    /// This state, with the sums of another part for the current ones.
+    /// A view of this state in which the sums are those of `part`.
     #[inline(always)]
     fn at_part(&self, part: usize) -> Self {
         let part_bytes = self.room() * (2 * size_of::<f32>() + self.value_sums.row_bytes());

@@ -6,7 +6,8 @@ use crate::math::softmax_weight;
 use crate::matrix::{F32, Matrix};
 use crate::simd::Vector;
 
-/// Both layouts deal a query's weights out to this many sums in turn, so that their totals have the same bits.
+/// The number of partial sums over which a query's weights are spread, round-robin. Both layouts use the same number,
+/// so that their totals have the same bits.
 const CHAINS: usize = 4;
 
 impl State {
@@ -102,7 +103,8 @@ impl State {
     }
 }
 
-/// No lane may be NaN. Halving the lanes takes a few vector instructions, where a fold would take one for each.
+/// The largest lane of `vector`, none of which may be NaN. A tree of halves takes a few vector instructions, where a
+/// fold would take one for each lane.
 #[inline(always)]
 fn largest_lane<V: Vector>(vector: V) -> f32 {
     let mut lanes = vector.to_array();

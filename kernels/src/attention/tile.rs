@@ -13,12 +13,12 @@ pub(super) struct Tile<S> {
     pub values: Matrix<S>,
     pub count: usize,
     pub position: usize,
-    /// Bytes from this tile to where the next probably is, wrapping. Zero without a guess.
+    /// The predicted distance in bytes from this tile to the next, which wraps. It is zero if there is no prediction.
     pub jump: usize,
 }
 
 impl<S: Format> Tile<S> {
-    /// The guess at the next tile's keys and values.
+    /// The predicted places of the next tile's keys and values.
     pub(super) fn next(&self) -> [Matrix<S>; 2] {
         [self.keys, self.values].map(|matrix| matrix.shifted(self.jump))
     }
@@ -29,7 +29,8 @@ impl<S: Format> Tile<S> {
 }
 
 impl State {
-    /// As much of the tile that `arguments` describe as any query sees, unless that is nothing.
+    /// Returns the tile that `arguments` describe, cut to the positions that some query sees, or `None` if no query
+    /// sees any.
     pub(super) fn take<S: Format>(&mut self, arguments: &AttendTile) -> Option<Tile<S>> {
         let keys = Matrix::new(arguments.keys, arguments.key_stride);
         let values = Matrix::new(arguments.values, arguments.value_stride);
@@ -51,14 +52,14 @@ impl State {
         position.saturating_sub(self.position) * self.heads
     }
 
-    /// The hardware cannot prefetch across pages, but they tend to be handed out evenly spaced. After a wrong guess,
-    /// asking for the start of this tile all at once is the next best thing.
+    /// Predicts where the next tile lies. The hardware cannot prefetch across KV cache pages, but they tend to be
+    /// evenly spaced. If this tile is not where it was predicted to be, its start is prefetched in one burst.
     fn guess_next<S: Format>(&mut self, tile: &mut Tile<S>) {
         let keys = tile.keys.address(0, 0).addr();
         if self.expected_keys != Some(keys) {
             for (matrix, width) in [(tile.keys, self.key_width), (tile.values, self.value_width)] {
                 let rows = tile.count.min(prefetch::DISTANCE.div_ceil(width * S::BYTES));
-                Prefetcher::new(matrix, rows, width, 1).turn();
+                Prefetcher::new(matrix, rows, width, 1).tick();
             }
         }
         let more_are_seen = tile.position + tile.count < self.position + self.rows;

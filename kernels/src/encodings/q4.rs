@@ -1,4 +1,4 @@
-//! The kernels for [`dsc_abi::encoding::Q4`].
+//! The kernels for [`dsc_abi::encoding::Q4`], which are those of [`crate::int8`] for its nibbles.
 
 use crate::int8::{IntegerCodes, ScaleType};
 

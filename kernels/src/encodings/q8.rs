@@ -1,4 +1,4 @@
-//! The kernels for [`dsc_abi::encoding::Q8`].
+//! The kernels for [`dsc_abi::encoding::Q8`], which are those of [`crate::int8`] for its bytes.
 
 use crate::int8::{IntegerCodes, ScaleType};
 

@@ -1,5 +1,5 @@
-//! Few rows, for CPUs that get most from memory out of one stream, as AMD's with AVX-512 do. Strips are read one after
-//! another, and the sums of all rows stay in registers.
+//! The integer matmul for few rows, on CPUs that get the most bandwidth from a single stream, as AMD's with AVX-512 do.
+//! Strips are read one after another, and the sums of all rows stay in registers.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::matrix::{F32, Matrix};
 use crate::prefetch::one_stream_lead;
 use crate::simd::{INPUT_BYTES, INPUT_SCALE, Int8Vector};
 
-/// For weights that are interleaved in groups of one strip.
+/// [`DotEncoded`] with weights whose rows are interleaved in groups of one strip.
 pub(super) unsafe extern "C" fn dot<V: Int8Vector, W: IntegerCodes, const GROUP: usize>(arguments: *const u8) {
     // SAFETY: the caller passes a `DotEncoded` that describes its memory, whose matrix is padded to whole strips, and
     // each arm has its rows.
@@ -48,7 +48,7 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
                         let (strip, mut sums) = (Packed::<W, GROUP>::row(matrix, first), [V::splat(0.0); ROWS]);
                         for block in 0..matrix.blocks {
                             Self::prefetch_block(strip, block + lead);
-                            // Several rows of bytes leave gaps in the stream, which a second round of hints fills.
+                            // Several rows of bytes leave gaps in the stream, which a second round of prefetches fills.
                             if ROWS > 1 && !W::HAS_NIBBLES {
                                 Self::prefetch_block(strip, block + 2 * lead / 3);
                             }

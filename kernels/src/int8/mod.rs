@@ -1,7 +1,7 @@
-//! Products of int8 activations with weights whose codes are whole numbers.
+//! Matmuls of int8 activations with weights whose codes are integers.
 //!
-//! Each lane is a column of the product, which is a row of the matrix. A block's products are summed in integers, and
-//! so exactly. The blocks are then scaled and added in order, so every loop gives the same bits.
+//! Each lane is a column of the result, which is a row of the matrix. A block's products are summed in integers, and so
+//! exactly. The blocks are then scaled and added in order, so every loop gives the same bits.
 
 #[cfg(target_arch = "x86_64")]
 mod in_order;
@@ -26,7 +26,7 @@ use crate::simd::{self, INPUT_BYTES, Int8Vector};
 use crate::table::{Int8Kernels, Kernels, Request};
 use crate::{Isa, decoded};
 
-/// Every kernel for an encoding that needs no others than these and those of [`decoded`].
+/// All kernels for an encoding that needs only the integer ones and those of [`decoded`].
 pub(crate) fn all_kernels<W: IntegerCodes>(request: Request) -> Kernels {
     fn packed<W: IntegerCodes, const GROUP: usize>(isa: Isa) -> Kernels {
         let floats = with_vector!(isa, V => decoded::kernels::<V, Packed<W, GROUP>>());

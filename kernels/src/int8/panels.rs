@@ -1,5 +1,5 @@
-//! Many rows, with 32 wide registers. Some blocks of four strips are unpacked into the workspace, as a *panel*, and the
-//! sums of a few rows stay in registers while it passes by.
+//! The integer matmul for many rows, on CPUs with 32 wide registers. Some blocks of four strips are unpacked into the
+//! workspace, as a *panel*, and the sums of a few rows stay in registers while they are multiplied with it.
 
 use std::ops::Range;
 
@@ -11,46 +11,49 @@ use crate::matrix::{F32, Matrix};
 use crate::prefetch::Prefetcher;
 use crate::simd::{BLOCK_WORDS, INPUT_BYTES, INPUT_SCALE, INPUT_START, Int8Vector, MAX_LANES, WORD_BYTES};
 
-/// The strips of a panel. A broadcast word of input is dearer to load than a vector of weights, so a tile is wide.
+/// The number of strips in a panel. A broadcast word of input costs more to load than a vector of weights, so a
+/// register tile is wide.
 pub(super) const STRIPS: usize = 4;
 
 /// The fewest rows that repay writing a panel.
 pub(super) const LEAST_ROWS: usize = 16;
 
-/// A sum takes two registers: one for the current block, in integers, and one for the blocks before it.
+/// The rows of a register tile. A sum takes two registers: one for the current block, in integers, and one for the
+/// blocks before it.
 const TILE_ROWS: usize = 3;
 
 /// The vectors of one block of a panel: each word of every strip, and then their scales.
 const BLOCK_VECTORS: usize = (BLOCK_WORDS + 1) * STRIPS;
 
-/// The most blocks of a panel, which then takes 36 KiB. A first-level cache of 48 holds that.
+/// The most blocks of a panel, at which it takes 36 KiB and so fits a first-level cache of 48 KiB.
 const PANEL_BLOCKS: usize = 16;
 
-/// The blocks between two turns of the prefetchers.
-const TURN_BLOCKS: usize = 2;
+/// The blocks between two ticks of the prefetchers.
+const TICK_BLOCKS: usize = 2;
 
-/// The sums of a pass follow the panel in the workspace.
+/// The offset in the workspace of a pass's sums, which follow the panel.
 const SUMS_OFFSET: usize = size_of::<f32>() * MAX_LANES * BLOCK_VECTORS * PANEL_BLOCKS;
 const PASS_ROWS: usize = 512;
 
 const _: () = assert!(SUMS_OFFSET + size_of::<f32>() * MAX_LANES * STRIPS * PASS_ROWS <= WORKSPACE_BYTES);
 
 impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP> {
-    /// The product with the [`STRIPS`] that start at the matrix's row `first`, for at least [`LEAST_ROWS`].
+    /// Multiplies with the [`STRIPS`] that start at the matrix's row `first`. The input has at least [`LEAST_ROWS`].
     pub(super) unsafe fn by_panels(&self, first: usize) {
         let (rows, blocks) = (self.dot.rows, self.matrix.blocks);
         let part = blocks.div_ceil(blocks.div_ceil(PANEL_BLOCKS));
         let passes = rows.div_ceil(PASS_ROWS);
         for pass in 0..passes {
             let rows = pass * rows / passes..(pass + 1) * rows / passes;
-            let turns = rows.len().div_ceil(TILE_ROWS) * blocks.div_ceil(TURN_BLOCKS);
-            let mut ahead = self.next_strips(first + STRIPS * V::LANES, turns);
+            let ticks = rows.len().div_ceil(TILE_ROWS) * blocks.div_ceil(TICK_BLOCKS);
+            let mut ahead = self.next_strips(first + STRIPS * V::LANES, ticks);
             for first_block in (0..blocks).step_by(part) {
                 let blocks = first_block..blocks.min(first_block + part);
                 // SAFETY: the caller vouches for the operands, and a panel and the sums of a pass fit the workspace.
                 unsafe {
                     self.fill(first, blocks.clone());
-                    // A last tile of one row would wait on its own sums, so it shares with the one before.
+                    // A last tile of one row would be bound by the latency of its sums, so it takes a row from the tile
+                    // before.
                     let split = rows.end - [0, 4, 2][rows.len() % TILE_ROWS];
                     self.tiles::<TILE_ROWS>(first, rows.start..split, blocks.clone(), &mut ahead);
                     self.tiles::<2>(first, split..rows.end, blocks, &mut ahead);
@@ -59,15 +62,15 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
         }
     }
 
-    /// Walks over the codes and the scales of the strips that start at `first`, in about so many turns.
-    fn next_strips(&self, first: usize, turns: usize) -> [Prefetcher; 2] {
+    /// Prefetchers for the codes and the scales of the strips that start at `first`, which take about so many `ticks`.
+    fn next_strips(&self, first: usize, ticks: usize) -> [Prefetcher; 2] {
         let (next, blocks) = (Packed::<W, GROUP>::row(self.matrix, first), STRIPS * V::LANES * self.matrix.blocks);
         [(next.codes, W::BYTES), (next.scales, W::SCALE_BYTES)].map(|(start, bytes)| {
-            Prefetcher::new(Matrix::<F32>::new(start, 0), 1, blocks * bytes / size_of::<f32>(), turns)
+            Prefetcher::new(Matrix::<F32>::new(start, 0), 1, blocks * bytes / size_of::<f32>(), ticks)
         })
     }
 
-    /// A row for each block.
+    /// The panel, as a matrix with a row for each block.
     fn panel(&self) -> Matrix<F32> {
         Matrix::new(self.dot.workspace, BLOCK_VECTORS * V::LANES)
     }
@@ -121,8 +124,8 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
                         }
                         let input = std::array::from_fn(|row| input.at(first_row + row, 0));
                         for (index, block) in blocks.clone().enumerate() {
-                            if block.is_multiple_of(TURN_BLOCKS) {
-                                ahead.iter_mut().for_each(Prefetcher::turn);
+                            if block.is_multiple_of(TICK_BLOCKS) {
+                                ahead.iter_mut().for_each(Prefetcher::tick);
                             }
                             Self::add_block(&mut sums, &input, block * INPUT_BYTES, panel.at(index, 0));
                         }

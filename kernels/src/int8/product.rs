@@ -1,4 +1,5 @@
-//! The integer product. With a few rows, a block of weights stays in registers while the rows of the input pass by.
+//! The entry point of the integer matmul, and its general loop, in which a block of weights stays in registers while it
+//! is multiplied with each row of the input.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -18,7 +19,7 @@ const PASS_ROWS: usize = 64;
 /// The most columns of one pass, whose sums are kept in the workspace.
 const PASS_COLUMNS: usize = 256;
 
-/// Inputs of this size stay in the first-level cache from one strip to the next.
+/// The most bytes of input that stay in the first-level cache from one strip to the next.
 const RESIDENT_BYTES: usize = 16 << 10;
 
 const _: () = assert!(4 * PASS_ROWS * PASS_COLUMNS <= WORKSPACE_BYTES);
@@ -39,23 +40,23 @@ pub(crate) unsafe extern "C" fn dot<V: Int8Vector, W: IntegerCodes, const GROUP:
     }
 }
 
-/// Its methods take ranges of the matrix's rows that start with a strip.
+/// An integer matmul in progress. Its methods take ranges of the matrix's rows that start at the start of a strip.
 pub(super) struct Product<'a, V, W, const GROUP: usize> {
     pub dot: &'a DotEncoded,
     pub matrix: Row,
-    /// See [`Packed::load`].
+    /// The distance in blocks between the rows of adjacent lanes, as [`Packed::load`] takes it.
     pub lane_step: usize,
     types: PhantomData<(V, W)>,
 }
 
-/// Some blocks of adjacent strips, against some rows of the input.
+/// The work of one inner loop: some blocks of adjacent strips, multiplied with some rows of the input.
 struct Sweep {
     /// The row of the matrix that the first strip starts with.
     first: usize,
     blocks: Range<usize>,
     input: *const u8,
     rows: usize,
-    /// A row for each strip, with a vector for each row of the input.
+    /// The running sums, with a row for each strip and a vector for each row of the input.
     sums: Matrix<F32>,
 }
 
@@ -100,11 +101,12 @@ impl<'a, V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'a, V, W, G
     /// How many blocks ahead each of so many strips is prefetched, when they are read side by side.
     pub(super) fn lead(&self, strips: usize) -> usize {
         let blocks = (self.dot.prefetch / 2).div_ceil(V::LANES * W::BYTES).min(self.matrix.blocks);
-        // The rows of a strip that is as stored are read all at once, so the hints have to be a whole strip ahead.
+        // The rows of a strip that is not interleaved are read all at once, so prefetches have to be a whole strip
+        // ahead.
         if GROUP > 1 { blocks } else { blocks + strips * self.matrix.blocks }
     }
 
-    /// Asks for a block of a strip, or of those after it.
+    /// Prefetches a block of a strip. An index past the strip's end reaches into the strips after it.
     #[inline(always)]
     pub(super) fn prefetch_block(strip: Row, block: usize) {
         Self::advance(&mut Row {
@@ -114,12 +116,12 @@ impl<'a, V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'a, V, W, G
         });
     }
 
-    /// Several rows, a part of the depth at a time.
+    /// Multiplies several rows, a part of the depth at a time.
     unsafe fn pass(&self, rows: Range<usize>, columns: Range<usize>) {
         let (matrix, count, first_column) = (self.matrix, rows.len(), columns.start);
         let (input, workspace) = (self.dot.input.wrapping_add(rows.start * self.dot.input_stride), self.dot.workspace);
         let part = matrix.blocks.div_ceil((matrix.blocks * count * INPUT_BYTES).div_ceil(RESIDENT_BYTES));
-        // Parts jump about in these columns, so their hints are for the next ones.
+        // These columns are not read in the order of memory, so the next columns are prefetched instead.
         let mut ahead = Packed::<W, GROUP>::row(matrix, columns.end);
         let sums = Matrix::<F32>::new(workspace, count * V::LANES);
         // SAFETY: the caller vouches for the operands, and the sums of a pass fit the workspace.
@@ -168,7 +170,7 @@ impl<'a, V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'a, V, W, G
         // SAFETY: the caller vouches for the operands and the sums.
         unsafe {
             for block in blocks {
-                // Past its end, a strip goes on in the one that takes its place.
+                // Past the end of a strip, prefetching goes on in the strip that will take its place.
                 let has_ended = GROUP > 1 && block + lead >= matrix.blocks;
                 let beside = block + lead + if has_ended { (STRIPS - 1) * matrix.blocks } else { 0 };
                 let mut weights = [Block { words: [table; BLOCK_WORDS], scales: table }; STRIPS];
@@ -222,7 +224,7 @@ impl<'a, V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'a, V, W, G
         if W::HAS_NIBBLES { sum.total_of_levels() } else { sum.total_of_bytes() }
     }
 
-    /// Asks for as much memory as one block of a strip takes, and moves past it.
+    /// Prefetches as much memory as one block of a strip takes, and moves past it.
     #[inline(always)]
     fn advance(ahead: &mut Row) {
         for line in 0..V::LANES * W::BYTES / LINE {
@@ -240,7 +242,7 @@ impl<'a, V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'a, V, W, G
     }
 }
 
-/// The results for the matrix's rows from `start` to `end`.
+/// The place of the results for the matrix's rows from `start` to `end`.
 #[derive(Clone, Copy)]
 pub(super) struct Output {
     numbers: Matrix<F32>,
@@ -249,7 +251,7 @@ pub(super) struct Output {
 }
 
 impl Output {
-    /// Writes those sums of the strip that starts at `first` which are asked for.
+    /// Writes the sums of the strip that starts at `first`, except for any outside the range.
     #[inline(always)]
     pub(super) unsafe fn write<V: Int8Vector, W: IntegerCodes>(self, row: usize, first: usize, sums: V) {
         // SAFETY: the caller vouches for the row, and only wanted columns are written.

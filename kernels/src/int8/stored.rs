@@ -1,7 +1,8 @@
-//! Few rows against nibbles with E8M0 scales, as a checkpoint stores them. The sums of all rows stay in registers.
+//! The integer matmul for few rows with FP4 weights and E8M0 scales, as a checkpoint stores them. The sums of all rows
+//! stay in registers.
 //!
-//! Loads limit such a product, since the rows of a strip are interleaved as they are read. So each load takes two blocks
-//! of codes, or a quad of scales.
+//! This loop is bound by its loads, since the rows of a strip are interleaved as they are read. So each load takes two
+//! blocks of codes, or four scales.
 
 use std::ops::Range;
 
@@ -12,7 +13,8 @@ use crate::prefetch::{LINE, insistent_lead, prefetch_insistently};
 use crate::simd::{INPUT_BYTES, INPUT_SCALE, Int8Vector, QUAD_BYTES, WORD_BYTES};
 
 impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP> {
-    /// Does nothing, and returns false, if there are too many rows, or the blocks fill no quad or are odd in number.
+    /// Multiplies with these `columns`. Returns false, having done nothing, if the input has too many rows, or if a row
+    /// has fewer than four blocks or an odd number.
     pub(super) unsafe fn try_as_stored(&self, columns: Range<usize>) -> bool {
         if self.matrix.blocks < QUAD_BYTES || !self.matrix.blocks.is_multiple_of(2) {
             return false;
@@ -38,7 +40,7 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
         let (matrix, lane_step, output) = (self.matrix, self.lane_step, self.output());
         let input = Matrix::<F32>::with_row_bytes(self.dot.input, self.dot.input_stride).separate_rows::<ROWS>();
         let scales = Matrix::<F32>::new(self.dot.workspace, V::LANES);
-        // The rows of a strip are read all at once, so the hints have to be a whole strip ahead.
+        // The rows of a strip are read all at once, so the prefetches have to be a whole strip ahead.
         let lead = matrix.blocks + insistent_lead(self.dot.prefetch) / (V::LANES * W::BYTES);
         // SAFETY: the caller vouches for the operands, and the last quad of scales ends where its row does.
         unsafe {

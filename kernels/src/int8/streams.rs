@@ -1,7 +1,7 @@
-//! One row, for which reading the weights is the whole cost.
+//! The integer matmul for one row, which is bound by reading the weights.
 //!
-//! One core gets more from memory out of several streams than out of one. A call has few strips, so each is read in
-//! *segments* side by side. The sums of all but the first wait in the workspace, to be added in order.
+//! One core gets more bandwidth from several streams than from one. A call has few strips, so each is read in
+//! *segments* side by side. The sums of all segments but the first wait in the workspace, to be added in order.
 
 use std::array;
 use std::ops::Range;
@@ -22,7 +22,7 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
         unsafe {
             match const { (GROUP, Self::IS_WIDE) } {
                 (1, _) => {}
-                // Narrow strips are many, and their arithmetic leaves no time for waiting sums.
+                // Narrow vectors have strips enough for several streams, and no time to spare for storing sums.
                 (_, false) => self.stream::<4, 1>(&mut columns),
                 (_, true) => self.stream::<2, 4>(&mut columns),
             }
@@ -30,13 +30,13 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
         }
     }
 
-    /// Takes `STRIPS` at a time from `columns`, for as long as there are so many.
+    /// Multiplies `STRIPS` strips at a time from the start of `columns`, for as long as so many are left.
     unsafe fn stream<const STRIPS: usize, const SEGMENTS: usize>(&self, columns: &mut Range<usize>) {
         let (matrix, input, lane_step, output) = (self.matrix, self.dot.input, self.lane_step, self.output());
         let rounds = if SEGMENTS == 1 { 1 } else { matrix.blocks.div_ceil(SEGMENTS * SEGMENT_BLOCKS) };
         let length = matrix.blocks.div_ceil(SEGMENTS * rounds);
         const { assert!(SEGMENTS * SEGMENT_BLOCKS * 2 * STRIPS * size_of::<V>() <= WORKSPACE_BYTES) };
-        // A row for each block of a round, with the sums and then the scales of each strip.
+        // This has a row for each block of a round, with the sums and then the scales of each strip.
         let waiting = Matrix::<F32>::new(self.dot.workspace, 2 * STRIPS * V::LANES);
         let lead = if GROUP == 1 { self.lead(STRIPS) } else { self.lead(STRIPS).min(length) };
         // SAFETY: the caller vouches for the operands, no block past the last is read, and a round fits the workspace.

@@ -1,7 +1,7 @@
-//! Products of int8 activations with weights whose codes are whole numbers, for at least a tile of rows.
+//! The integer matmul on AMX, for at least a tile of rows.
 //!
 //! Tiles give the exact sums of one block at a time. Vectors then scale and add them just as [`crate::int8`] does, so
-//! the bits are the same, and that takes whatever rows and columns are too few.
+//! the bits are the same. Rows and columns that are too few for tiles are left to that module's vector loops.
 
 use std::ops::Range;
 
@@ -23,12 +23,12 @@ const BLOCK_ROWS: usize = BLOCK_WORDS + 1;
 /// The most blocks of a panel. With the exact sums and a tile's inputs, it fits the first-level cache.
 const PANEL_BLOCKS: usize = 12;
 
-/// The most rows whose sums are kept.
+/// The most rows of one pass, whose sums are kept in the workspace.
 const PASS_ROWS: usize = 512;
 
-/// A vector whose weights tiles can take.
+/// A vector whose integer weights can be converted for AMX's tiles.
 pub(crate) trait TileVector: Int8Vector + Int16Vector {
-    /// Bytes or levels as this vector holds them, as plain signed bytes.
+    /// Converts bytes or levels from the form in which this vector holds them to plain signed bytes.
     fn signed(self) -> Self;
 }
 
@@ -120,7 +120,7 @@ impl Pass {
                                 if index + 1 < count {
                                     self.multiply(tiles, input(index + 1), index + 1);
                                 }
-                                ahead.iter_mut().for_each(Prefetcher::turn);
+                                ahead.iter_mut().for_each(Prefetcher::tick);
                                 self.add::<V>(input(index), index, tile_row, row - tile_row);
                             }
                         }
@@ -185,7 +185,8 @@ impl Pass {
         }
     }
 
-    /// Adds what [`Self::multiply`] wrote to the sums from `tile_row` on, but for the first rows, which are `done`.
+    /// Scales what [`Self::multiply`] wrote, and adds it to the sums from `tile_row` on. It skips the tile's first
+    /// `done` rows.
     #[inline(always)]
     unsafe fn add<V: TileVector>(self, input: Matrix<F32>, index: usize, tile_row: usize, done: usize) {
         let (scales, exact) = (self.panel.at(index * BLOCK_ROWS + BLOCK_WORDS, 0), self.exact.at(index % 2 * SIDE, 0));

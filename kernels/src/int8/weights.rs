@@ -1,4 +1,4 @@
-//! How a product gets one block of a *strip*: as many rows of a matrix as a vector has lanes.
+//! Loads integer weights one block of a *strip* at a time. A strip is as many rows of a matrix as a vector has lanes.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -13,26 +13,27 @@ use crate::simd::{BLOCK_WORDS, Int8Vector, WORD_BYTES};
 
 /// An encoding whose blocks are [`INT8_BLOCK`] whole numbers in one plane, and a scale in another.
 pub(crate) trait IntegerCodes {
-    /// What the codes stand for if they are nibbles, with none beyond ±16. Otherwise they are bytes other than -128.
+    /// The *level* that each code stands for, if the codes are nibbles. No level is beyond ±16. Without a codebook, the
+    /// codes are bytes other than -128.
     const CODEBOOK: Option<[i8; 16]>;
     const SCALE: ScaleType;
-    /// What the whole numbers are left to be multiplied by.
+    /// A constant by which every integer is multiplied, besides its scale.
     const FACTOR: f32 = 1.0;
 
     const HAS_NIBBLES: bool = Self::CODEBOOK.is_some();
-    /// The codes of one block of one row.
+    /// The bytes that the codes of one block of one row take.
     const BYTES: usize = if Self::HAS_NIBBLES { INT8_BLOCK / 2 } else { INT8_BLOCK };
     const SCALE_BYTES: usize = Self::SCALE as usize;
 }
 
-/// How a scale is stored. Each is numbered by its size.
+/// The format of a scale. Each discriminant is the size in bytes.
 #[derive(Clone, Copy)]
 pub(crate) enum ScaleType {
     E8M0 = 1,
     Bf16 = 2,
 }
 
-/// Where a row of a matrix starts.
+/// The addresses of the codes and the scales of one row of a matrix.
 #[derive(Clone, Copy)]
 pub(crate) struct Row {
     pub codes: *const u8,
@@ -69,8 +70,8 @@ impl<W: IntegerCodes, const GROUP: usize> Packed<W, GROUP> {
         }
     }
 
-    /// `table` holds the codebook. Rows that are as stored are interleaved as they are read, and lie `lane_step` blocks
-    /// apart.
+    /// Loads one block of a strip. `table` holds the codebook. Rows that are not stored interleaved are interleaved as
+    /// they are read, and lie `lane_step` blocks apart.
     #[inline(always)]
     pub(crate) unsafe fn load<V: Int8Vector>(strip: Row, lane_step: usize, block: usize, table: V) -> Block<V> {
         // SAFETY: the caller vouches for the block.
@@ -98,8 +99,8 @@ impl<W: IntegerCodes, const GROUP: usize> Packed<W, GROUP> {
                     }
                 }
             }
-            // Scales are collected in registers, as a vector cannot be loaded at once from bytes that were stored one by
-            // one.
+            // Scales are collected in registers, as a vector cannot be loaded at once from bytes that were stored one
+            // by one.
             let mut collected = [0u64; 4];
             for lane in (0..V::LANES).filter(|_| GROUP == 1) {
                 let (at, scale) =

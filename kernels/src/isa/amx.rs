@@ -1,4 +1,4 @@
-//! Finds out whether AMX can be used, which takes both the CPU and the system.
+//! Detects whether AMX can be used, which needs both the CPU's support and the operating system's permission.
 
 use std::arch::x86_64::{__cpuid, __cpuid_count};
 use std::sync::LazyLock;
@@ -6,13 +6,14 @@ use std::sync::LazyLock;
 /// Whether the CPU has tiles, with products of both bf16 and bytes.
 pub(super) fn is_present() -> bool {
     const BF16_TILE_INT8: u32 = 1 << 22 | 1 << 24 | 1 << 25;
-    // A virtual machine takes microseconds to answer.
+    // The answer is cached, since CPUID takes microseconds in a virtual machine.
     static IS_PRESENT: LazyLock<bool> =
         LazyLock::new(|| __cpuid(0).eax >= 7 && __cpuid_count(7, 0).edx & BF16_TILE_INT8 == BF16_TILE_INT8);
     *IS_PRESENT
 }
 
-/// Whether the system lets this process use the tiles. Linux has to be asked first, as they enlarge each signal's frame.
+/// Whether the system lets this process use the tiles. Linux has to be asked first, as they enlarge each signal's
+/// frame.
 pub(super) fn is_allowed() -> bool {
     #[cfg(target_os = "linux")]
     fn ask() -> bool {

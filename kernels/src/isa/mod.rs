@@ -41,18 +41,19 @@ impl Isa {
         Self::Amx,
     ];
 
-    /// The fastest that this CPU can run. That is never [`Self::Amx`], whose speed has not been measured.
+    /// The fastest instruction set that this CPU can run. That is never [`Self::Amx`], whose speed has not been
+    /// measured.
     pub fn detect() -> Self {
         let pays = |isa| isa != Self::Amx && (isa != Self::Avx512Bf16 || has_quick_pairs());
         Self::ALL.into_iter().rfind(|&isa| pays(isa) && isa.is_supported()).unwrap_or(Self::Portable)
     }
 
-    /// The one with the most instructions that this CPU can run.
+    /// The largest instruction set that this CPU can run.
     pub(crate) fn widest() -> Self {
         Self::ALL.into_iter().rfind(|isa| isa.is_supported()).unwrap_or(Self::Portable)
     }
 
-    /// All that this CPU can run, from the one with the fewest instructions.
+    /// All instruction sets that this CPU can run, starting with the smallest.
     pub fn supported() -> Vec<Self> {
         Self::ALL.into_iter().filter(|isa| isa.is_supported()).collect()
     }
@@ -126,7 +127,7 @@ impl Isa {
     }
 }
 
-/// Products of bf16 pairs are twice as fast as those of f32 on AMD's CPUs, and half as fast on Intel's.
+/// Whether products of bf16 pairs beat those of f32. They are twice as fast on AMD's CPUs, and half as fast on Intel's.
 fn has_quick_pairs() -> bool {
     #[cfg(target_arch = "x86_64")]
     {
@@ -151,7 +152,7 @@ impl FromStr for Isa {
     }
 }
 
-/// A name that no [`Isa`] has.
+/// The error for a name that no [`Isa`] has.
 #[derive(Debug, thiserror::Error, miette::Diagnostic)]
 #[error("`{0}` is not a known instruction set")]
 #[diagnostic(help("use portable, neon, avx2, avx-vnni, avx512, avx512-vnni, avx512-bf16 or amx"))]

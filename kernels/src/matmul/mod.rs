@@ -1,4 +1,4 @@
-//! Products in floats with weights that are stored as `[columns, depth]`.
+//! Float matmuls with weights that are stored as `[columns, depth]`.
 //!
 //! Every result is summed in one order, which depends on the depth alone:
 //!
@@ -25,7 +25,7 @@ pub(crate) use self::weights::{MAX_READ, Part, STEP, Scratch, Staged, Weights};
 use crate::matrix::{F32, Format, Matrix};
 use crate::simd::{QuadVector, Vector};
 
-/// The most depth of a part. The widest panel of it takes 36 KiB, which a first-level cache of 48 holds.
+/// The greatest depth of a part. The widest panel then takes 36 KiB, which fits a first-level cache of 48 KiB.
 const PART_DEPTH: usize = 576;
 
 /// `output[r, c] = Σ input[r, d] · weights[c, d]`. The depth counts lanes.
@@ -42,7 +42,7 @@ pub(crate) struct Matmul<I> {
 }
 
 impl<I: Format> Matmul<I> {
-    /// Callers walk a matrix in order, so this prefetches past the last column.
+    /// Computes the matmul. Callers go through a matrix in order, so this prefetches past the last column.
     pub(crate) unsafe fn run<V: QuadVector, W: Weights<V, Lane = I::Lane>>(self, weights: W) {
         let whole = Self { depth: self.depth - self.depth % STEP, ..self };
         let needs_widening = I::BYTES < F32::BYTES;
@@ -74,7 +74,7 @@ impl<I: Format> Matmul<I> {
         Matmul { input, output, rows, columns, depth, prefetch, workspace }
     }
 
-    /// Parts of equal depth take equal time, which is the time that the next one has to arrive from memory.
+    /// Cuts the depth into equal parts. Each then takes the same time, in which the next one can arrive from memory.
     #[inline(always)]
     fn parts(&self) -> impl Iterator<Item = Range<usize>> + Clone + use<I> {
         let depth = self.depth;
@@ -82,7 +82,7 @@ impl<I: Format> Matmul<I> {
         (0..depth).step_by(part).map(move |first| first..depth.min(first + part))
     }
 
-    /// `tail` is shorter than a step.
+    /// Adds the products at the depths in `tail`, which is shorter than a step, to the output one at a time.
     pub(crate) unsafe fn add_one_by_one<V: QuadVector, W: Weights<V, Lane = I::Lane>>(
         self,
         weights: W,

@@ -1,4 +1,4 @@
-//! Operands as pairs of bf16, for CPUs that multiply those.
+//! Views a matmul's operands as pairs of bf16, for CPUs that multiply two such numbers in each lane.
 
 use std::ops::Range;
 

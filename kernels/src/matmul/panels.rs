@@ -1,5 +1,5 @@
-//! Many rows. A part of as many columns as a vector has lanes is decoded into the workspace, as a *panel*, and every
-//! row is multiplied with it while the next one is prefetched.
+//! The float matmul for many rows. One part of the depth, for as many columns as a vector has lanes, is decoded into
+//! the workspace as a *panel*. Every row is multiplied with it while the next one is prefetched.
 
 use std::ops::Range;
 
@@ -14,8 +14,8 @@ use crate::simd::{MAX_LANES, MAX_QUADS, QUAD, QuadVector};
 /// the lane that [`QuadVector::sum_quads`] gives it.
 const VECTORS: usize = QUAD;
 
-/// The depth between two turns of the prefetcher. Hints that come in longer bursts stall the multipliers.
-const TURN_DEPTH: usize = 32;
+/// The depth between two ticks of the prefetcher. Longer bursts of prefetches stall the multipliers.
+const TICK_DEPTH: usize = 32;
 
 /// The most rows of 16-bit inputs that are widened at a time.
 const WIDENED_ROWS: usize = 192;
@@ -23,7 +23,7 @@ const WIDENED_ROWS: usize = 192;
 /// Where widened inputs start in the workspace: after the panel.
 const WIDENED_OFFSET: usize = F32::BYTES * MAX_LANES * PART_DEPTH;
 
-/// Rows of widened inputs are a line longer than they need be, so that they fall into different cache sets.
+/// The stride of widened inputs. Rows are padded by a cache line, so that they fall into different cache sets.
 const WIDENED_STRIDE: usize = PART_DEPTH + LINE / F32::BYTES;
 
 const _: () = assert!(WIDENED_OFFSET + F32::BYTES * WIDENED_ROWS * WIDENED_STRIDE <= WORKSPACE_BYTES);
@@ -32,13 +32,14 @@ const fn tile_rows<V: QuadVector>() -> usize {
     if V::REGISTERS >= 32 { 6 } else { 3 }
 }
 
-/// Whether filling a panel takes long enough to give hints. A plain copy is so quick that its share would be one burst.
-const fn hints_while_filling<V: QuadVector, W: Weights<V>>() -> bool {
+/// Whether filling a panel takes long enough to prefetch meanwhile. A plain copy is so quick that its prefetches would
+/// come in one burst.
+const fn prefetches_while_filling<V: QuadVector, W: Weights<V>>() -> bool {
     W::STEP_BYTES < F32::BYTES * STEP
 }
 
 impl<I: Format> Matmul<I> {
-    /// The depth is whole steps.
+    /// Computes the matmul a panel at a time. The depth must be a whole number of steps.
     pub(super) unsafe fn by_panels<V: QuadVector, W: Weights<V, Lane = I::Lane>>(self, weights: W) {
         let needs_widening = I::BYTES < F32::BYTES;
         let block_rows = if needs_widening { WIDENED_ROWS } else { self.rows };
@@ -68,10 +69,10 @@ impl<I: Format> Matmul<I> {
                         false => (self.columns, 0),
                     };
                     let next = weights.memory().at(next_column, 0).shifted(next_depth / STEP * W::STEP_BYTES);
-                    let passes = if hints_while_filling::<V, W>() { VECTORS } else { 0 };
-                    let turns = (passes + rows.div_ceil(tile_rows::<V>())) * part.len().div_ceil(TURN_DEPTH);
+                    let passes = if prefetches_while_filling::<V, W>() { VECTORS } else { 0 };
+                    let ticks = (passes + rows.div_ceil(tile_rows::<V>())) * part.len().div_ceil(TICK_DEPTH);
                     let mut ahead =
-                        Prefetcher::new(next, V::LANES, part.len() / STEP * W::STEP_BYTES / F32::BYTES, turns);
+                        Prefetcher::new(next, V::LANES, part.len() / STEP * W::STEP_BYTES / F32::BYTES, ticks);
                     // SAFETY: the panel lies within the weights, and fits the workspace.
                     unsafe {
                         fill(self.workspace, weights, columns, part.clone(), &mut ahead);
@@ -83,7 +84,7 @@ impl<I: Format> Matmul<I> {
     }
 }
 
-/// Spare columns of the panel repeat the last.
+/// Decodes weights into the panel. Its spare columns repeat the last.
 #[inline(always)]
 unsafe fn fill<V: QuadVector, W: Weights<V>>(
     panel: *mut u8,
@@ -106,8 +107,8 @@ unsafe fn fill<V: QuadVector, W: Weights<V>>(
                     let mut target = Matrix::<F32>::new(panel, VECTORS * V::LANES).at(0, vector * V::LANES);
                     let opened = weights.open(&sources, part.clone(), scratch.pointer());
                     for step in 0..part.len() / STEP {
-                        if const { hints_while_filling::<V, W>() } && step.is_multiple_of(TURN_DEPTH / STEP) {
-                            ahead.turn();
+                        if const { prefetches_while_filling::<V, W>() } && step.is_multiple_of(TICK_DEPTH / STEP) {
+                            ahead.tick();
                         }
                         unrolled!(for index in 0..(MAX_READ / W::READ) {
                             for quads in &W::read(&opened, step, index)[..W::READ] {
@@ -137,7 +138,7 @@ struct PanelProduct<L> {
 
 impl<L: Format> PanelProduct<L> {
     unsafe fn run<V: QuadVector>(&self, ahead: &mut Prefetcher) {
-        // A last tile of one row would wait on its own sums, so it shares with the one before.
+        // A last tile of one row would be bound by the latency of its sums, so it takes rows from the tile before.
         let rest = match self.rows % tile_rows::<V>() {
             1 if self.rows > 1 => 1 + tile_rows::<V>(),
             rest => rest,
@@ -174,8 +175,8 @@ impl<L: Format> PanelProduct<L> {
                         let mut panel = Matrix::<F32>::new(product.panel, VECTORS * V::LANES);
                         let (mut sums, mut d) = ([[V::splat(0.0); VECTORS]; ROWS], 0);
                         while d < product.depth {
-                            ahead.turn();
-                            let end = product.depth.min(d + TURN_DEPTH);
+                            ahead.tick();
+                            let end = product.depth.min(d + TICK_DEPTH);
                             while d < end {
                                 add_quads(&mut sums, &input, d, panel);
                                 (d, panel) = (d + QUAD, panel.at(1, 0));

@@ -1,8 +1,8 @@
-//! Few rows, for which reading the weights is the whole cost. They go from memory straight to the multipliers.
+//! The float matmul for few rows, which is bound by reading the weights. They go from memory straight into registers.
 //!
-//! A register tile takes one column from each of several streams, and a stream is a run of adjacent columns. One core
-//! of most CPUs gets more from memory out of several long ascending streams than out of one. For weights that are read
-//! [in order](Weights::IN_ORDER), a tile has adjacent columns instead, and hints run through the next tile as one stream.
+//! A register tile takes one column from each of several streams, and a stream is a run of adjacent columns. On most
+//! CPUs, a core gets more bandwidth from several long ascending streams than from one. For weights that are read [in
+//! order](Weights::IN_ORDER), a tile has adjacent columns instead, and the next tile is prefetched as one stream.
 
 use std::ops::Range;
 use std::ptr::null;
@@ -12,7 +12,8 @@ use crate::matrix::{F32, Format, Matrix};
 use crate::prefetch::{LINE, insistent_lead, prefetch_insistently, prefetch_near};
 use crate::simd::{MAX_LANES, MAX_QUADS, QUAD, QuadVector};
 
-/// The most rows for which this is faster than panels. With one sum for each row, it is so only if little is decoded.
+/// The most rows for which streams are faster than panels. A tile with only one sum for each row wins only if the
+/// weights need little decoding.
 pub(super) const fn most_rows<V: QuadVector, W: Weights<V>>() -> usize {
     match V::QUADS {
         1 => 4,
@@ -22,12 +23,13 @@ pub(super) const fn most_rows<V: QuadVector, W: Weights<V>>() -> usize {
 }
 
 impl<L: Format> Matmul<L> {
-    /// The depth is whole steps, and there are at most [`most_rows`].
+    /// Computes the matmul by streams. The depth must be a whole number of steps, and the rows at most [`most_rows`].
     pub(crate) unsafe fn by_streams<V: QuadVector, W: Weights<V, Lane = L>>(self, weights: W) {
         // SAFETY: the caller vouches for the operands, and each arm has their rows.
         unsafe {
             match self.rows {
-                // The fewer columns a tile has, the less is held for the next. Undecoded ones need no second sum.
+                // With fewer columns in a tile, less of the next tile has to stay in cache. Weights that need no
+                // decoding do not need a second sum either.
                 1 if const { W::IN_ORDER && W::STEP_BYTES == 4 * STEP } => self.tiles::<V, W, 1, 1>(weights),
                 2 if const { W::IN_ORDER && W::STEP_BYTES == 4 * STEP } => self.tiles::<V, W, 2, 1>(weights),
                 3 if const { W::IN_ORDER && W::STEP_BYTES == 4 * STEP } => self.tiles::<V, W, 3, 1>(weights),
@@ -64,7 +66,8 @@ impl<L: Format> Matmul<L> {
                     let length = self.columns.div_ceil(streams);
                     let column_bytes = self.depth / STEP * W::STEP_BYTES;
                     let mut ahead = Ahead::new(weights.memory(), streams, length, column_bytes);
-                    // A part's hints run straight on, so they follow a stream's jumps only if they are whole parts ahead.
+                    // Within a part, prefetches run straight on. So they follow a stream's jumps only if they are a
+                    // whole number of parts ahead.
                     let part_bytes = self.parts().next().map_or(0, |part| part.len()) / STEP * W::STEP_BYTES;
                     ahead.skip((self.prefetch / 2).min(length * column_bytes).next_multiple_of(part_bytes));
                     let lead = insistent_lead(self.prefetch);
@@ -81,7 +84,7 @@ impl<L: Format> Matmul<L> {
                                 *found = weights.column(column(vector, quad).min(self.columns - 1));
                             }
                         }
-                        // The first part is added to the one zero that changes no number.
+                        // The totals start at -0, because adding that changes no number.
                         let mut totals = [[-0.0f32; MAX_LANES]; ROWS];
                         for depths in parts.clone() {
                             let mut opened = [Part { sources: [null(); MAX_QUADS], scratch: null() }; VECTORS];
@@ -89,15 +92,15 @@ impl<L: Format> Matmul<L> {
                                 opened[vector] =
                                     weights.open(&columns[vector], depths.clone(), scratch[vector].pointer());
                             });
-                            let hints = if W::IN_ORDER {
+                            let prefetches = if W::IN_ORDER {
                                 let next = weights.memory().at((first + 1) * streams, 0).shifted(lead);
                                 next.shifted(streams * depths.start / STEP * W::STEP_BYTES).address(0, 0).cast_const()
                             } else {
-                                let hints = ahead.address();
+                                let prefetches = ahead.address();
                                 ahead.skip(depths.len() / STEP * W::STEP_BYTES);
-                                hints
+                                prefetches
                             };
-                            let sums = multiply::<V, W, ROWS, VECTORS>(&input, &opened, depths, hints);
+                            let sums = multiply::<V, W, ROWS, VECTORS>(&input, &opened, depths, prefetches);
                             for (totals, sums) in totals.iter_mut().zip(sums) {
                                 let sums =
                                     V::sum_quads([sums[0], sums[1 % VECTORS], sums[2 % VECTORS], sums[3 % VECTORS]]);
@@ -118,23 +121,24 @@ impl<L: Format> Matmul<L> {
     }
 }
 
-/// The chains of one part of one register tile. The `hints` of the first stream start at that address.
+/// Computes the chains of sums of one part of one register tile. `prefetches` is the address from which the first
+/// stream is prefetched.
 #[inline(always)]
 unsafe fn multiply<V: QuadVector, W: Weights<V>, const ROWS: usize, const VECTORS: usize>(
     input: &[Matrix<W::Lane>; ROWS],
     weights: &[Part; VECTORS],
     depths: Range<usize>,
-    hints: *const u8,
+    prefetches: *const u8,
 ) -> [[V; VECTORS]; ROWS] {
     // SAFETY: the caller vouches for these depths of each row and column.
     unsafe {
         let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
-        let distance = hints.addr().wrapping_sub(weights[0].sources[0].addr());
+        let distance = prefetches.addr().wrapping_sub(weights[0].sources[0].addr());
         for step in 0..depths.len() / STEP {
             let (offset, first) = (step * W::STEP_BYTES, depths.start + step * STEP);
             if W::IN_ORDER {
                 for line in 0..VECTORS * V::QUADS * W::STEP_BYTES / LINE {
-                    prefetch_insistently(hints.wrapping_add(VECTORS * V::QUADS * offset + line * LINE));
+                    prefetch_insistently(prefetches.wrapping_add(VECTORS * V::QUADS * offset + line * LINE));
                 }
             } else if offset.is_multiple_of(LINE) {
                 for source in weights.iter().flat_map(|part| &part.sources[..V::QUADS]) {
@@ -162,12 +166,12 @@ unsafe fn multiply<V: QuadVector, W: Weights<V>, const ROWS: usize, const VECTOR
     }
 }
 
-/// The place in the first stream that is asked for next. At its end, a stream goes on in the columns of the next call.
+/// The place in the first stream that is prefetched next. At its end, a stream goes on in the columns of the next call.
 struct Ahead {
     column: Matrix<F32>,
     offset: usize,
     column_bytes: usize,
-    /// Columns until the stream ends.
+    /// The number of columns until the stream ends.
     left: usize,
     streams: usize,
     length: usize,

@@ -1,4 +1,4 @@
-//! What a matmul asks of its weights, and the weights that need no knowledge of an encoding.
+//! The trait through which a float matmul reads its weights, and its implementations for unencoded and staged weights.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -13,7 +13,7 @@ pub(crate) const STEP: usize = 32;
 /// The most vectors that one [`Weights::read`] gives.
 pub(crate) const MAX_READ: usize = STEP / QUAD;
 
-/// Memory for [`Weights::open`] to use as it likes.
+/// Scratch memory for [`Weights::open`].
 pub(crate) struct Scratch<V>(MaybeUninit<[V; PART_DEPTH / QUAD]>);
 
 impl<V> Scratch<V> {
@@ -33,7 +33,7 @@ pub(crate) struct Part {
 }
 
 impl Part {
-    /// A quad from this many bytes into each source.
+    /// Loads a quad from `offset` bytes into each source.
     #[inline(always)]
     pub(crate) unsafe fn load<V: QuadVector>(&self, offset: usize) -> V {
         let [a, b, c, d] = self.sources;
@@ -48,7 +48,7 @@ impl Part {
         }
     }
 
-    /// Two adjacent quads from this many bytes into each source.
+    /// Loads two adjacent quads from `offset` bytes into each source.
     #[inline(always)]
     pub(crate) unsafe fn load_two<V: QuadVector>(&self, offset: usize) -> [V; 2] {
         // SAFETY: the caller vouches for the offset.
@@ -56,22 +56,23 @@ impl Part {
     }
 }
 
-/// A matrix that is stored as `[columns, depth]`.
+/// A matrix of weights that is stored as `[columns, depth]`, in any encoding.
 pub(crate) trait Weights<V: QuadVector>: Copy {
-    /// What a lane holds once it is read.
+    /// The format of a lane once it is read.
     type Lane: Format;
-    /// Whatever is worth working out once for each column.
+    /// The state that is worked out once for each column, such as its addresses.
     type Column: Copy;
-    /// The vectors that [`Self::read`] gives. It divides [`MAX_READ`].
+    /// The number of vectors that [`Self::read`] gives. It divides [`MAX_READ`].
     const READ: usize;
-    /// What a step of one column takes in memory.
+    /// The bytes that a step of one column takes in memory.
     const STEP_BYTES: usize;
     /// Whether reading is quick enough to deserve loops of its own for few rows.
     const STREAMS: bool = true;
-    /// Whether they are for a CPU that gets most from memory out of one stream, as AMD's with AVX-512 do.
+    /// Whether to read the weights in the order of memory, for a CPU that gets the most bandwidth from a single stream,
+    /// as AMD's with AVX-512 do.
     const IN_ORDER: bool = false;
 
-    /// A row for each column, for hints alone.
+    /// A view of the weights with a row for each column, which serves only for prefetching.
     fn memory(self) -> Matrix<F32>;
 
     fn column(self, index: usize) -> Self::Column;
@@ -79,7 +80,7 @@ pub(crate) trait Weights<V: QuadVector>: Copy {
     /// Prepares to read a part, which is whole steps. `scratch` is a [`Scratch`] that lasts as long as the result.
     unsafe fn open(self, columns: &[Self::Column; MAX_QUADS], depths: Range<usize>, scratch: *mut u8) -> Part;
 
-    /// The `index`th run of [`Self::READ`] quads in the `step`th step of a part.
+    /// Reads the `index`th run of [`Self::READ`] quads in the `step`th step of a part.
     unsafe fn read(part: &Part, step: usize, index: usize) -> [V; MAX_READ];
 
     /// Writes some depths of one column to the first row of `target`.

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::minifloat::E2M1_VALUES;
 
-/// A vector on a CPU that has those, and perhaps AVX-VNNI.
+/// A vector on a CPU that has AVX2, FMA and F16C, and perhaps AVX-VNNI.
 #[derive(Clone, Copy)]
 pub(crate) struct Avx<const VNNI: bool>(__m256);
 
@@ -57,7 +57,7 @@ impl<const VNNI: bool> Vector for Avx<VNNI> {
         unsafe fn load(source: *const u8) -> Self { Self(_mm256_loadu_ps(source.cast())) }
         unsafe fn load_f16(source: *const u8) -> Self { Self(_mm256_cvtph_ps(_mm_loadu_si128(source.cast()))) }
         unsafe fn load_bf16(source: *const u8) -> Self {
-            // One shuffle of bytes, where extending and then shifting would take two operations.
+            // This takes one shuffle of bytes, where extending and then shifting would take two operations.
             let places = _mm256_setr_m128i(
                 _mm_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7),
                 _mm_setr_epi8(-1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15),
@@ -79,7 +79,7 @@ impl<const VNNI: bool> Vector for Avx<VNNI> {
         }
 
         fn scale(self, exponent: Self) -> Self {
-            // Two factors, because the whole power may not be a normal number.
+            // The power is applied as two factors, because it may not itself be a normal number.
             let biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent.0), _mm256_set1_epi32(2 * 127));
             let half = _mm256_srai_epi32::<1>(biased);
             let first = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(half));
@@ -211,7 +211,7 @@ impl<const VNNI: bool> CodeVector for Avx<VNNI> {
     }
 }
 
-/// The quick product of bytes has one unsigned factor, so levels are held this much higher.
+/// The bias with which levels are held, because the instruction that multiplies bytes takes one unsigned factor.
 const BIAS: i8 = 16;
 
 /// Sums of levels are two i16 in each lane. They start from minus what the bias will add, and may wrap on the way. With
@@ -347,7 +347,7 @@ impl<const VNNI: bool> Int16Vector for Avx<VNNI> {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn settle_256(mut vector: __m256i) -> __m256i {
-    // SAFETY: it is no instruction at all.
+    // SAFETY: the assembly is only a comment.
     unsafe { asm!("/* {} */", inout(ymm_reg) vector, options(nostack, preserves_flags)) };
     vector
 }

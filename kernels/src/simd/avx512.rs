@@ -18,11 +18,11 @@ pub(crate) type Avx512Bf16 = Avx512<{ extension::BF16 }>;
 /// The further instructions that an [`Avx512`] may use.
 pub(crate) mod extension {
     pub(crate) const NONE: u8 = 0;
-    /// Products of bytes.
+    /// VNNI, which multiplies bytes.
     pub(crate) const VNNI: u8 = 1;
-    /// Products of bf16 pairs.
+    /// BF16, which multiplies pairs of bf16.
     pub(crate) const BF16: u8 = 2;
-    /// Permutations of bytes across a whole vector.
+    /// VBMI, which permutes bytes across a whole vector.
     pub(crate) const VBMI: u8 = 4;
     pub(crate) const BF16_VBMI: u8 = BF16 | VBMI;
 }

@@ -1,4 +1,4 @@
-//! Decoding floats of eight and four bits with tables of sixteen bytes, which every instruction set can look up quickly.
+//! Decodes floats of eight and four bits with tables of sixteen bytes, which every instruction set can look up quickly.
 
 use super::Vector;
 use crate::minifloat::{E2M1_VALUES, E4M3_VALUES};
@@ -13,11 +13,11 @@ pub(super) trait ByteVector: Vector {
     fn wrapping_add(self, other: Self) -> Self;
     /// `byte << 4` and `byte >> 4`.
     fn shift_nibbles(self) -> [Self; 2];
-    /// The entry of `table` that each byte counts to, which must be less than 16.
+    /// Replaces each byte, which must be less than 16, with the entry of `table` at that index.
     fn select(self, table: Self) -> Self;
-    /// Likewise, but any larger byte gives zero.
+    /// Like [`Self::select`], but any larger byte gives zero.
     fn select_or_zero(self, table: Self) -> Self;
-    /// The bytes of two quads in turn: the first sixteen, and the last.
+    /// Interleaves the bytes of each quad with those of `other`'s, and returns the first sixteen and the last sixteen.
     fn interleave(self, other: Self) -> [Self; 2];
 }
 

@@ -1,8 +1,8 @@
-//! Vectors as two 16-bit integers in each lane.
+//! Operations on vectors that hold two 16-bit integers in each lane.
 
 use super::{Portable, Vector};
 
-/// Adding this to a number leaves the nearest whole number in the low bits of the sum.
+/// A constant that, added to a number, leaves the nearest integer in the low bits of the sum.
 pub(crate) const ROUNDER: f32 = (3 << 22) as f32;
 
 /// A [`Vector`] that multiplies pairs of 16-bit integers. Sums of them are 32-bit integers, which start as zero bits.

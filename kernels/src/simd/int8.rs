@@ -1,4 +1,4 @@
-//! Vectors as four bytes in each lane, and a block of inputs in that form.
+//! Operations on vectors that hold four bytes in each lane, and the rounding of a block of inputs to that form.
 
 use dsc_abi::cpu::int8_block_bytes;
 use dsc_abi::encoding::INT8_BLOCK;
@@ -8,10 +8,11 @@ use super::CodeVector;
 
 pub(crate) const WORD_BYTES: usize = Packing::CODE_WORD_BYTES;
 
-/// The vectors that one block of a strip of weights fills.
+/// The number of vectors that one block of a strip of weights fills.
 pub(crate) const BLOCK_WORDS: usize = INT8_BLOCK / WORD_BYTES;
 
-/// A block of inputs is its bytes, then its scale as an f32, then the lane that its integer sums start from.
+/// The offset of the scale in a rounded block of inputs. A block holds its bytes, then its scale as an f32, then the
+/// lane that its integer sums start from.
 pub(crate) const INPUT_SCALE: usize = INT8_BLOCK;
 pub(crate) const INPUT_START: usize = INT8_BLOCK + 4;
 pub(crate) const INPUT_BYTES: usize = int8_block_bytes(Encoding::Q8);
@@ -22,16 +23,17 @@ const LARGEST: f32 = 127.0;
 /// The least magnitude that a block counts as having.
 const FLOOR: f32 = 1.0 / (1u128 << 64) as f32;
 
-/// A [`CodeVector`] that multiplies bytes. How it holds weights and integer sums is its own affair.
+/// A [`CodeVector`] that multiplies bytes. Each implementation chooses how it represents weights and integer sums.
 pub(crate) trait Int8Vector: CodeVector {
-    /// The same four bytes in every lane.
+    /// Loads four bytes into every lane.
     #[inline(always)]
     unsafe fn load_word(source: *const u8) -> Self {
         // SAFETY: the caller vouches for the pointer.
         unsafe { Self::splat(source.cast::<f32>().read_unaligned()) }
     }
 
-    /// Four words from each of as many rows as there are lanes: the first words, the second ones, and so on.
+    /// Loads four words from each of as many rows as there are lanes. The vectors hold the first words, the second
+    /// ones, and so on.
     unsafe fn load_interleaving(first: *const u8, row_bytes: usize) -> [Self; 4];
 
     /// Like [`Self::load_interleaving`], for eight words of each row.
@@ -42,19 +44,19 @@ pub(crate) trait Int8Vector: CodeVector {
         array_of!(8, |word| halves[word / 4][word % 4])
     }
 
-    /// Has this vector computed before any later load or hint. The optimiser would otherwise mix the steps of a
-    /// long loop until they spill, and gather its hints into one burst.
+    /// An optimisation barrier, which has this vector computed before any later load or prefetch. The optimiser would
+    /// otherwise mix the iterations of a long loop until they spill, and gather its prefetches into one burst.
     #[inline(always)]
     fn settled(self) -> Self {
         self
     }
 
-    /// No level may be beyond ±16.
+    /// Makes the table for [`Self::look_up`] from a codebook. No level may be beyond ±16.
     unsafe fn level_table(levels: [i8; 16]) -> Self;
     /// The levels of the low nibbles, and those of the high ones.
     fn look_up(self, table: Self) -> [Self; 2];
 
-    /// Weights of eight bits, none of which is -128, in the form that [`Self::add_bytes`] takes.
+    /// Converts weights of eight bits, none of which is -128, to the form that [`Self::add_bytes`] takes.
     #[inline(always)]
     fn hold_bytes(self) -> Self {
         self
@@ -75,13 +77,14 @@ pub(crate) trait Int8Vector: CodeVector {
         self.total_of_bytes()
     }
 
-    /// Writes a block of inputs. To meet nibbles, each eight bytes have the even ones first, and then the odd ones.
+    /// Rounds a block of inputs to int8. For weights that are nibbles, each eight bytes have the even inputs first, and
+    /// then the odd ones.
     #[inline(always)]
     unsafe fn round_block(numbers: *const f32, for_nibbles: bool, target: *mut u8) {
         // SAFETY: the caller vouches for both blocks.
         unsafe {
             let numbers = numbers.cast::<[f32; INT8_BLOCK]>().read_unaligned();
-            // By their bits, NaN is the largest.
+            // Magnitudes are compared by their bits, so NaN is the largest.
             let scale = scale_for(numbers.iter().map(|number| number.abs().to_bits()).fold(0, u32::max));
             let mut bytes = [0i8; INT8_BLOCK];
             for (place, byte) in bytes.iter_mut().enumerate() {

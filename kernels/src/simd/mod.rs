@@ -42,22 +42,22 @@ pub(crate) use {
     quad::PairVector,
 };
 
-/// One lane. The elements that do not fill a vector go through the same code as this type.
+/// A vector of one lane, with which the elements that do not fill a vector go through the same code.
 pub(crate) type Scalar = Portable<1>;
 
-/// The lanes of the widest [`Vector`].
+/// The number of lanes in the widest [`Vector`].
 pub(crate) const MAX_LANES: usize = 16;
 
 /// A register of f32 lanes.
 ///
-/// Whatever makes a vector is unsafe and requires a CPU with its instructions, so having one proves that the rest may
-/// run. The same requirement holds for every unsafe function that is generic over this trait. Pointers need no
-/// alignment.
+/// Every function that makes a vector is unsafe and requires a CPU with its instructions. So having a vector proves
+/// that its other methods may run. The same requirement holds for every unsafe function that is generic over this
+/// trait. Pointers need no alignment.
 pub(crate) trait Vector: Copy {
     const LANES: usize;
-    /// How many the CPU has, which decides the shapes of register tiles.
+    /// The number of vector registers that the CPU has, which decides the shapes of register tiles.
     const REGISTERS: usize;
-    /// One lane that rounds as each of these does.
+    /// A vector of one lane that rounds as this one's lanes do.
     type Single: Vector;
 
     /// Runs `body` in a function of its own, compiled with this instruction set. Vector code is fast only when it is
@@ -75,9 +75,9 @@ pub(crate) trait Vector: Copy {
     fn mul(self, other: Self) -> Self;
     /// `self · factor + addend`, fused where the CPU can.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// `self` if either is NaN.
+    /// The larger of each two lanes, or `self`'s if either is NaN.
     fn max(self, other: Self) -> Self;
-    /// `self` if either is NaN.
+    /// The smaller of each two lanes, or `self`'s if either is NaN.
     fn min(self, other: Self) -> Self;
     /// `if self < limit { below } else { otherwise }`.
     fn if_less(self, limit: Self, below: Self, otherwise: Self) -> Self;

@@ -22,14 +22,15 @@ impl Neon {
             vmovl_u16(vget_low_u16(vmovl_u8(bytes)))
         }
 
-        // Its intrinsic is not stable.
+        // This is assembly, because the intrinsic is not stable.
         unsafe fn of_halves(halves: uint16x4_t) -> Self {
             let wide;
             asm!("fcvtl {0:v}.4s, {1:v}.4h", out(vreg) wide, in(vreg) halves, options(pure, nomem, nostack));
             Self(wide)
         }
 
-        // From the low byte of each lane, 256 times too small. Only NaN's carry reaches the top bit of the exponent.
+        // This decodes the low byte of each lane, to a number that is 256 times too small. Only NaN's carry reaches the
+        // top bit of the exponent.
         unsafe fn of_e4m3(codes: uint32x4_t) -> Self {
             let codes = vmovn_u32(codes);
             let (size, sign) = (vand_u16(codes, vdup_n_u16(0x7f)), vand_u16(codes, vdup_n_u16(0x80)));
@@ -37,7 +38,7 @@ impl Neon {
             Self::of_halves(vorr_u16(vshl_n_u16::<7>(size), vshl_n_u16::<8>(sign)))
         }
 
-        // From the low nibble of each lane.
+        // This decodes the low nibble of each lane.
         unsafe fn of_e2m1(codes: uint32x4_t) -> Self {
             let first = vmulq_n_u32(vandq_u32(codes, vdupq_n_u32(0xf)), 0x0404_0404);
             let places = vreinterpretq_u8_u32(vaddq_u32(first, vdupq_n_u32(0x0302_0100)));
@@ -78,7 +79,7 @@ impl Vector for Neon {
         }
 
         fn scale(self, exponent: Self) -> Self {
-            // Two factors, because the whole power may not be a normal number.
+            // The power is applied as two factors, because it may not itself be a normal number.
             let biased = vaddq_s32(vcvtq_s32_f32(exponent.0), vdupq_n_s32(2 * 127));
             let half = vshrq_n_s32::<1>(biased);
             let [first, second] = [vshlq_n_s32::<23>(half), vshlq_n_s32::<23>(vsubq_s32(biased, half))];
@@ -196,7 +197,7 @@ impl Int8Vector for Neon {
     }
 }
 
-/// Its intrinsic is not stable.
+/// Adds each lane's four products of bytes to its sum. This is assembly, because the intrinsic is not stable.
 #[inline]
 #[target_feature(enable = "neon,dotprod")]
 fn add_products(mut sums: float32x4_t, weights: float32x4_t, inputs: float32x4_t) -> float32x4_t {

@@ -5,7 +5,7 @@ use std::array;
 use super::{CodeVector, Int8Vector, MAX_LANES, MAX_QUADS, QUAD, QuadVector, Vector};
 use crate::minifloat::{E2M1_VALUES, E4M3_VALUES};
 
-/// With `FUSES`, a multiply-add is rounded once, whatever that costs.
+/// A vector that is an array. With `FUSES`, a multiply-add is rounded once, whatever that costs.
 #[derive(Clone, Copy)]
 pub(crate) struct Portable<const LANES: usize, const FUSES: bool = false>(pub(super) [f32; LANES]);
 
@@ -101,7 +101,7 @@ impl<const LANES: usize, const FUSES: bool> Vector for Portable<LANES, FUSES> {
     fn scale(self, exponent: Self) -> Self {
         let power = |exponent: i32| f32::from_bits(((exponent + 127) << 23).cast_unsigned());
         Self::lanes(|i| {
-            // Two factors, because the whole power may not be a normal number.
+            // The power is applied as two factors, because it may not itself be a normal number.
             let whole = exponent.0[i] as i32;
             self.0[i] * power(whole >> 1) * power(whole - (whole >> 1))
         })

@@ -1,4 +1,5 @@
-//! Vectors as runs of four lanes. No operation here moves anything from one such *quad* to another, which would be slow.
+//! Operations on vectors as *quads*, which are runs of four lanes. No operation here moves anything from one quad to
+//! another, which would be slow.
 
 use super::{MAX_LANES, Vector};
 
@@ -24,21 +25,22 @@ pub(crate) trait QuadVector: Vector {
         // SAFETY: the caller vouches for both quads.
         unsafe { [Self::load_quads(sources), Self::load_quads(sources.map(|source| source.wrapping_add(QUAD_BYTES)))] }
     }
-    /// Each number in all the lanes of its quad.
+    /// Makes a vector that has each number in all the lanes of its quad.
     unsafe fn fill_quads(numbers: [f32; MAX_QUADS]) -> Self;
 
     /// Reads each quad as eight bf16 numbers, and widens the first four and the last four.
     fn widen_bf16(self) -> [Self; 2];
-    /// Likewise for f16.
+    /// Like [`Self::widen_bf16`], for f16.
     fn widen_f16(self) -> [Self; 2];
     /// Reads each quad as sixteen E4M3 codes, and gives them as bf16, eight at a time.
     fn e4m3_to_bf16(self) -> [Self; 2];
-    /// Likewise for thirty-two E2M1 codes.
+    /// Like [`Self::e4m3_to_bf16`], for thirty-two E2M1 codes.
     fn e2m1_to_bf16(self) -> [Self; 4];
     /// Reads each lane as four bytes, and moves the first ones, the second ones and so on into its exponent bits.
     fn bytes_to_exponents(self) -> [Self; 4];
 
-    /// Lane `v` of each quad is `(a + c) + (b + d)`, for the lanes `[a, b, c, d]` of that quad of vector `v`.
+    /// Sums the lanes of each quad. Lane `v` of a quad of the result is `(a + c) + (b + d)`, for the lanes `[a, b, c,
+    /// d]` of that quad of vector `v`.
     fn sum_quads(vectors: [Self; QUAD]) -> Self;
 }
 
@@ -47,7 +49,7 @@ pub(crate) trait QuadVector: Vector {
 pub(crate) trait PairVector: QuadVector {
     /// Undoes [`QuadVector::widen_bf16`].
     fn narrow_to_bf16(self, last: Self) -> Self;
-    /// Lane `v` of each quad of result `l` is lane `l` of that quad of vector `v`.
+    /// Transposes quads: lane `v` of each quad of result `l` is lane `l` of that quad of vector `v`.
     fn transpose_quads(vectors: [Self; QUAD]) -> [Self; QUAD];
 }
 

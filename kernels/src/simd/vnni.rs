@@ -24,7 +24,7 @@ impl Int8Vector for Avx512Vnni {
 
         unsafe fn load_eight_words(first: *const u8, row_bytes: usize) -> [Self; 8] {
             let bases = two_bases(first, row_bytes);
-            // Loads limit a matmul of one row, and these are half as many as those of single quads.
+            // A matmul of one row is bound by its loads, and this takes half as many as loading single quads would.
             let rows = array_of!(8, |pair| {
                 let [low, high] = array_of!(2, |half| _mm256_loadu_ps(bases[pair / 4].add((half * 4 + pair % 4) * row_bytes).cast()));
                 _mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high)
@@ -57,7 +57,7 @@ impl Int8Vector for Avx512Vnni {
 
         unsafe fn round_block(numbers: *const f32, for_nibbles: bool, target: *mut u8) {
             let (low, high) = (_mm512_loadu_ps(numbers), _mm512_loadu_ps(numbers.add(16)));
-            // By their bits, NaN is the largest.
+            // Magnitudes are compared by their bits, so NaN is the largest.
             let largest = _mm512_max_epu32(_mm512_castps_si512(_mm512_abs_ps(low)), _mm512_castps_si512(_mm512_abs_ps(high)));
             let scale = scale_for(_mm512_reduce_max_epu32(largest));
             let low = _mm512_cvtps_epi32(_mm512_div_ps(low, _mm512_set1_ps(scale)));
@@ -78,24 +78,25 @@ impl Int8Vector for Avx512Vnni {
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn settle_512(mut vector: __m512i) -> __m512i {
-    // SAFETY: it is no instruction at all.
+    // SAFETY: the assembly is only a comment.
     unsafe { asm!("/* {} */", inout(zmm_reg) vector, options(nostack, preserves_flags)) };
     vector
 }
 
-/// The first and the ninth of sixteen rows. If the optimiser knew how they are related, it would keep an address for each
-/// row, which takes more registers than there are.
+/// The addresses of the first and the ninth of sixteen rows. If the optimiser knew how they are related, it would keep
+/// an address for each row, which takes more registers than there are.
 #[inline(always)]
 fn two_bases(first: *const u8, row_bytes: usize) -> [*const u8; 2] {
     array_of!(2, |half| {
         let mut address = first.expose_provenance() + 8 * half * row_bytes;
-        // SAFETY: it is no instruction at all.
+        // SAFETY: the assembly is only a comment.
         unsafe { asm!("/* {} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags)) };
         std::ptr::with_exposed_provenance(address)
     })
 }
 
-/// `vpdpwssd`. The optimiser would cut its intrinsic into two instructions, to shorten chains that other sums hide anyway.
+/// `vpdpwssd`, in assembly. The optimiser would split its intrinsic into two instructions, to shorten a latency that
+/// other sums hide anyway.
 #[inline]
 #[target_feature(enable = "avx512f,avx512vnni")]
 fn add_pairs(mut sums: __m512i, left: __m512i, right: __m512i) -> __m512i {

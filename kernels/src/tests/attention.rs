@@ -1,3 +1,5 @@
+//! Tests the attention primitives against attention in f64, and that a query's bits do not depend on the other queries.
+
 use dsc_abi::PAGE_POSITIONS;
 use dsc_abi::cpu::{
     AttendBegin, AttendEnd, AttendNextPart, AttendTile, MOST_JOINED_PARTS, WORKSPACE_BYTES, attend_state_bytes, int16,
@@ -22,9 +24,9 @@ struct Case {
     heads: usize,
     key_width: usize,
     value_width: usize,
-    /// Of the first row.
+    /// The position of the first row.
     position: usize,
-    /// The positions that are added.
+    /// The positions of the keys and values that are attended to.
     keys: std::ops::Range<usize>,
     values_are_keys: bool,
     /// The standard deviation of the scores, roughly.
@@ -142,7 +144,7 @@ impl Case {
     }
 }
 
-/// The mean of the values, then the logarithm of the denominator.
+/// Attends in f64. Returns the weighted mean of the values, followed by the logarithm of the softmax's denominator.
 fn attend(query: &[f64], keys: &[Vec<f64>], values: &[Vec<f64>], scale: f64, width: usize) -> Vec<f64> {
     if keys.is_empty() {
         return [vec![0.0; width], vec![f32::MIN.into()]].concat();

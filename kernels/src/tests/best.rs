@@ -1,8 +1,10 @@
+//! Tests the streaming top-k against a stable sort.
+
 use dsc_abi::cpu::{BestBegin, BestEnd, BestOffer, best_state_bytes};
 
 use super::*;
 
-/// The score at an index.
+/// A function that gives the score at an index.
 type Pattern<'a> = dyn Fn(&mut ChaCha8Rng, usize) -> f32 + 'a;
 
 /// Offers the scores in runs of random lengths, with random gaps between their ids.

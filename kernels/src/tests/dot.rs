@@ -1,9 +1,12 @@
+//! Tests the matmuls with unencoded weights against sums in f64, and that a result's bits do not depend on its
+//! neighbours.
+
 use dsc_abi::cpu::{Dot, PrimitiveFn, WORKSPACE_BYTES};
 
 use super::*;
 #[cfg(target_arch = "x86_64")]
 use crate::{
-    amx::twin::Twin,
+    amx::emulated::Emulated,
     dot::{dot_on_tiles, dot_pairs},
     simd::{Avx512F, Portable},
 };
@@ -41,15 +44,15 @@ fn all_dots(isa: Isa) -> impl Iterator<Item = Implementation> {
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512 => Some(Implementation { function: dot_pairs::<Avx512F>, ..of_bf16 }),
         #[cfg(target_arch = "x86_64")]
-        Isa::Portable => Some(Implementation { function: dot_on_tiles::<Portable<4>, Twin>, ..of_bf16 }),
+        Isa::Portable => Some(Implementation { function: dot_on_tiles::<Portable<4>, Emulated>, ..of_bf16 }),
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512Vnni => Some(Implementation { function: dot_on_tiles::<Avx512F, Twin>, ..of_bf16 }),
+        Isa::Avx512Vnni => Some(Implementation { function: dot_on_tiles::<Avx512F, Emulated>, ..of_bf16 }),
         _ => None,
     };
     STORAGES.map(with_f32_inputs).into_iter().flatten().chain([of_bf16, transposed]).chain(in_pairs)
 }
 
-/// For as many rows as `output` has.
+/// The arguments for a matmul of as many rows as `output` has.
 fn arguments([input, weights, output]: [&mut Table; 3], workspace: &mut Buffer) -> Dot {
     Dot {
         input: input.row_pointer(0),
@@ -61,13 +64,13 @@ fn arguments([input, weights, output]: [&mut Table; 3], workspace: &mut Buffer) 
         rows: output.rows,
         columns: output.columns,
         depth: input.columns,
-        // A hint may be of any size.
+        // Any prefetch distance has to work.
         prefetch: [0, 4096, usize::MAX][output.rows % 3],
         workspace: workspace.pointer(),
     }
 }
 
-/// With `poison`, one input and one weight are NaN.
+/// Checks each matmul at this shape. With `poison`, one input and one weight are NaN.
 fn check(isa: Isa, rng: &mut ChaCha8Rng, [rows, columns, depth]: [usize; 3], poison: bool) {
     let mut workspace = Buffer::new(WORKSPACE_BYTES, 0);
     for dot in all_dots(isa).filter(|dot| dot.takes(depth)) {

@@ -1,3 +1,5 @@
+//! Tests the element-wise functions, top-k and the sort by expert.
+
 use dsc_abi::cpu::{Apply, Function, SortGroups, TopK};
 
 use super::*;

@@ -1,4 +1,4 @@
-//! The kernels of each encoding that has whole codes, in each packing, against its reference decoder.
+//! Tests the kernels of each encoding that has integer codes, in each packing, against its reference decoder.
 
 use dsc_abi::cpu::{DecodeRow, DotEncoded, EncodedDot, PrimitiveFn, RoundToInt8, WORKSPACE_BYTES, int8_block_bytes};
 use dsc_abi::encoding::{BlockFloat, Ggml, INT8_BLOCK};
@@ -26,8 +26,8 @@ struct Stored {
 }
 
 impl Stored {
-    /// The same random matrix in each packing that `encoding` has kernels for. With `is_extreme`, every code is the
-    /// largest.
+    /// Makes one random matrix, and stores it in each packing that `encoding` has kernels for. With `is_extreme`, every
+    /// code is the largest.
     fn random(
         rng: &mut ChaCha8Rng,
         isa: Isa,
@@ -67,7 +67,8 @@ impl Stored {
         Packing::ALL.into_iter().filter(|&packing| crate::has_kernels(encoding, packing)).map(stored).collect()
     }
 
-    /// The matrix from `first` on must be large enough for `depth` and for `output`, and `input` must have its rows.
+    /// Runs a matmul. The matrix from `first` on must be large enough for `depth` and for `output`, and `input` must
+    /// have its rows.
     unsafe fn dot(
         &mut self,
         function: PrimitiveFn,
@@ -91,7 +92,7 @@ impl Stored {
             rows: output.rows,
             columns: output.columns,
             depth,
-            // A hint may be of any size.
+            // Any prefetch distance has to work.
             prefetch: [0, 2048, usize::MAX][output.columns % 3],
             workspace: workspace.pointer(),
         };
@@ -104,17 +105,17 @@ impl Stored {
         self.selection.resolve(Primitive::DotEncoded(self.encoding, kind))
     }
 
-    /// The int8 product on the twin of AMX's tiles, if that can take this instruction set's inputs.
+    /// The int8 matmul on the emulation of AMX, if that can take this instruction set's inputs.
     #[cfg(target_arch = "x86_64")]
-    fn product_on_twin(&self) -> Option<PrimitiveFn> {
-        use crate::amx::twin::Twin;
+    fn product_on_emulated_tiles(&self) -> Option<PrimitiveFn> {
+        use crate::amx::emulated::Emulated;
         use crate::encodings::{block_float::Mxfp4, q4::Q4, q8::Q8};
         use crate::int8::tiles::{TileVector, dot};
         fn of<V: TileVector, const GROUP: usize>(encoding: Encoding) -> Option<PrimitiveFn> {
             match encoding {
-                Encoding::Q8 => Some(dot::<V, Twin, Q8, GROUP>),
-                Encoding::Q4 => Some(dot::<V, Twin, Q4, GROUP>),
-                Encoding::BlockFloat(_) => Some(dot::<V, Twin, Mxfp4, 1>),
+                Encoding::Q8 => Some(dot::<V, Emulated, Q8, GROUP>),
+                Encoding::Q4 => Some(dot::<V, Emulated, Q4, GROUP>),
+                Encoding::BlockFloat(_) => Some(dot::<V, Emulated, Mxfp4, 1>),
                 Encoding::Ggml(_) => None,
             }
         }
@@ -127,7 +128,7 @@ impl Stored {
         }
     }
 
-    /// `arguments` must be the struct of `primitive`, and describe live memory.
+    /// Calls `primitive`. `arguments` must be its struct, and describe live memory.
     unsafe fn call<T>(&self, primitive: Primitive, arguments: T) {
         // SAFETY: the caller vouches for the arguments.
         unsafe { self.selection.resolve(primitive)((&raw const arguments).cast()) }
@@ -143,7 +144,7 @@ impl Stored {
     }
 }
 
-/// As [`RoundToInt8`] describes it.
+/// The numbers of `row` after the rounding that [`RoundToInt8`] describes.
 fn rounded(row: &[f32]) -> Vec<f64> {
     let block = |block: &[f32]| {
         let scale = block.iter().fold(0.0f32, |largest, number| largest.max(number.abs())) / 127.0;
@@ -175,7 +176,7 @@ fn check_int8(encodings: &[Encoding], isa: Isa, rng: &mut ChaCha8Rng, shape: [us
                 unsafe { stored.dot(stored.product(EncodedDot::Int8), (input, stride, depth), [first_row, 0], output) }
             });
             #[cfg(target_arch = "x86_64")]
-            if let Some(on_tiles) = stored.product_on_twin() {
+            if let Some(on_tiles) = stored.product_on_emulated_tiles() {
                 let output = Table::blank(rng, Storage::F32, rows, columns);
                 // SAFETY: the operands have these sizes.
                 let found = unsafe { stored.dot(on_tiles, (input, stride, depth), [first_row, 0], output) };

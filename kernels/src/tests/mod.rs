@@ -1,4 +1,4 @@
-//! Every primitive, on every instruction set that this CPU has, against plain f64 arithmetic.
+//! Tests every primitive, on every instruction set that this CPU has, against plain f64 arithmetic.
 
 mod attention;
 mod best;
@@ -24,7 +24,7 @@ fn for_each_isa(mut check: impl FnMut(Isa, &mut ChaCha8Rng)) {
     }
 }
 
-/// `arguments` must be the struct of `primitive`, and describe live memory.
+/// Calls `primitive`. `arguments` must be its struct, and describe live memory.
 unsafe fn call<T>(primitive: Primitive, isa: Isa, arguments: T) {
     // SAFETY: the caller vouches for the arguments.
     unsafe { Selection::from(isa).resolve(primitive)((&raw const arguments).cast()) }
@@ -75,7 +75,7 @@ struct Fenced {
 }
 
 impl Fenced {
-    /// A multiple of every size of page.
+    /// The size of the unreadable fence, which is a multiple of every size of page.
     const FENCE: usize = 64 << 10;
 
     fn new(bytes: &[u8]) -> Self {
@@ -109,7 +109,7 @@ impl Table {
         Self { buffer, storage, rows, columns, stride }
     }
 
-    /// The table, and the numbers that it holds after rounding.
+    /// A random table, and the numbers that it holds after rounding.
     fn random(rng: &mut ChaCha8Rng, storage: Storage, rows: usize, columns: usize) -> (Self, Vec<Vec<f64>>) {
         let mut table = Self::blank(rng, storage, rows, columns);
         let numbers = (0..rows)
@@ -118,7 +118,7 @@ impl Table {
         (table, numbers)
     }
 
-    /// Returns what was stored.
+    /// Stores `value`, and returns it as it was rounded.
     fn set(&mut self, row: usize, column: usize, value: f32) -> f64 {
         let size = self.storage.bytes();
         let element = &mut self.buffer.contents()[(row * self.stride + column) * size..][..size];

@@ -1,7 +1,8 @@
-//! Attention whose products are in 16-bit integers, of which a CPU with AVX2 or VNNI does up to twice as many as of f32.
+//! Attention whose products are in 16-bit integers, which a CPU with AVX2 or VNNI multiplies up to twice as fast as
+//! f32.
 //!
-//! A tile's keys and values are rounded into the workspace once, for all queries. Those always lie in panels, which have
-//! the pairs of each block and then its scales.
+//! A tile's keys and values are rounded into the workspace once, for all queries. The queries always lie in panels,
+//! which hold the rounded pairs of each block and then the blocks' scales.
 
 mod product;
 mod round;
@@ -21,23 +22,23 @@ use crate::outer::tile_columns;
 use crate::prefetch::Prefetcher;
 use crate::simd::{Int16Vector, MAX_LANES};
 
-/// The lanes of a whole block of a query or a key.
+/// The lanes that a whole block of a query or a key takes, at two numbers to a lane.
 const BLOCK_LANES: usize = KEY_BLOCK / 2;
 
-/// The queries of the widest panel.
+/// The number of queries in the widest panel.
 const PANEL: usize = 4 * MAX_LANES;
 
-/// What the workspace holds while a tile is added.
+/// The layout of the workspace while a tile is added.
 #[repr(C, align(64))]
 struct Workspace {
     scores: [[f32; PANEL]; PAGE_POSITIONS],
     weights: [[u32; PANEL]; PAGE_POSITIONS / 2],
-    /// The unit of each query's weights.
+    /// The scale of each query's rounded softmax weights.
     units: [f32; PANEL],
     key_scales: [[f32; PAGE_POSITIONS]; MOST_WIDTH / KEY_BLOCK],
     value_scales: [f32; PAGE_POSITIONS],
     keys: [[[u32; BLOCK_LANES]; PAGE_POSITIONS]; MOST_WIDTH / KEY_BLOCK],
-    /// Strips of [`PANEL`] columns, so that one which is being multiplied fills its cache lines.
+    /// The rounded values, in strips of [`PANEL`] columns, so that the strip being multiplied fills its cache lines.
     values: [[[u32; PANEL]; PAGE_POSITIONS / 2]; MOST_WIDTH / PANEL],
 }
 
@@ -51,8 +52,8 @@ macro_rules! field {
 }
 
 pub(crate) unsafe extern "C" fn begin<V: Int16Vector>(arguments: *const u8) {
-    // SAFETY: the caller passes an `AttendBegin` that describes its memory. Pairs take no more lanes than numbers would,
-    // and leave room for the scales of all blocks but one.
+    // SAFETY: the caller passes an `AttendBegin` that describes its memory. Pairs take no more lanes than numbers
+    // would, and leave room for the scales of all blocks but one.
     unsafe {
         let begin = arguments.cast::<AttendBegin>().read_unaligned();
         let (state, factor) = (State::begin(&begin, 1), f32::from_bits(begin.scale_bits as u32));
@@ -88,8 +89,8 @@ pub(crate) unsafe extern "C" fn begin<V: Int16Vector>(arguments: *const u8) {
 }
 
 pub(crate) unsafe extern "C" fn tile<V: Int16Vector, S: Format<Lane = F32>>(arguments: *const u8) {
-    // SAFETY: the caller passes an `AttendTile` that describes its memory, with a state from `begin` whose widths are at
-    // most `MOST_WIDTH`.
+    // SAFETY: the caller passes an `AttendTile` that describes its memory, with a state from `begin` whose widths are
+    // at most `MOST_WIDTH`.
     unsafe {
         let arguments = arguments.cast::<AttendTile>().read_unaligned();
         let (state, workspace) = (&mut *arguments.state.cast::<State>(), arguments.workspace);
@@ -101,24 +102,24 @@ pub(crate) unsafe extern "C" fn tile<V: Int16Vector, S: Format<Lane = F32>>(argu
             let rows_ahead = if queries.end == state.count() && tile.jump != 0 { PAGE_POSITIONS } else { 0 };
             let [keys, values] = tile.next();
 
-            let turns = state.blocks().len() * seen.div_ceil(2);
-            state.score::<V>(first, seen, workspace, Prefetcher::new(keys, rows_ahead, state.key_width, turns));
+            let ticks = state.blocks().len() * seen.div_ceil(2);
+            state.score::<V>(first, seen, workspace, Prefetcher::new(keys, rows_ahead, state.key_width, ticks));
             state.softmax_of_panel::<V, S>(first, field!(workspace, scores, PANEL), &tile);
 
             let rows_ahead = if tile.has_own_values() { rows_ahead } else { 0 };
-            let turns = queries.len().div_ceil(2) * state.value_width.div_ceil(PANEL);
+            let ticks = queries.len().div_ceil(2) * state.value_width.div_ceil(PANEL);
             state.add_weighted::<V>(
                 queries,
                 seen,
                 workspace,
-                Prefetcher::new(values, rows_ahead, state.value_width, turns),
+                Prefetcher::new(values, rows_ahead, state.value_width, ticks),
             );
         }
     }
 }
 
 impl State {
-    /// The numbers of a query or a key that share each scale.
+    /// The blocks of a query or a key: the ranges of numbers that share a scale.
     #[inline(always)]
     fn blocks(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
         let width = self.key_width;
@@ -181,7 +182,8 @@ impl State {
         }
     }
 
-    /// Adds the first `seen` values to the sums of a panel's `queries`, by the weights in the workspace's scores.
+    /// Adds the first `seen` values to the sums of a panel's `queries`. The softmax weights are in the workspace's
+    /// scores.
     unsafe fn add_weighted<V: Int16Vector>(
         &self,
         queries: Range<usize>,

@@ -1,20 +1,21 @@
-//! Both products of a tile, as sums of outer products of pairs.
+//! The two matmuls of an attention tile, for the scores and for the weighted values, as sums of outer products of int16
+//! pairs.
 
 use super::{BLOCK_LANES, PANEL};
 use crate::matrix::{F32, Matrix};
 use crate::prefetch::Prefetcher;
 use crate::simd::{Int16Vector, Vector};
 
-/// How a [`Product`] finds its left operand, and what becomes of its exact sums.
+/// The part of a [`Product`] that differs between the two matmuls: the strides of its left operand, and its epilogue.
 pub(super) trait Finish: Copy {
-    /// The lanes from `left[r, d]` to `left[r + 1, d]`, and to `left[r, d + 1]`.
+    /// The distances in lanes from `left[r, d]` to `left[r + 1, d]`, and to `left[r, d + 1]`.
     const LEFT_STEPS: [usize; 2];
 
-    /// What the vector of the `output` at `row` and `column` becomes. `sum` is still to be multiplied by `row_scale`.
+    /// Returns the new vector of the `output` at `row` and `column`. `sum` is still to be multiplied by `row_scale`.
     unsafe fn finish<V: Vector>(self, output: *const u8, row: usize, column: usize, sum: V, row_scale: V) -> V;
 }
 
-/// The rows are keys, and the columns are queries.
+/// The epilogue of the matmul that gives scores. Its rows are keys, and its columns are queries.
 #[derive(Clone, Copy)]
 pub(super) struct Scores {
     pub column_scales: Matrix<F32>,
@@ -35,10 +36,10 @@ impl Finish for Scores {
     }
 }
 
-/// The rows are queries, and the columns are those of the values.
+/// The epilogue of the matmul that sums weighted values. Its rows are queries, and its columns are those of the values.
 #[derive(Clone, Copy)]
 pub(super) struct Sums {
-    /// What each row of the output is multiplied by, before it is added to.
+    /// The factor by which each row of the output is multiplied before it is added to.
     pub corrections: Matrix<F32>,
 }
 
@@ -52,7 +53,8 @@ impl Finish for Sums {
     }
 }
 
-/// `Σ left[r, d] · right[d, c]`, where each lane is a pair. Every matrix needs room for whole vectors of rows and columns.
+/// The matmul `Σ left[r, d] · right[d, c]`, where each lane is a pair. Every matrix needs room for whole vectors of
+/// rows and columns.
 #[derive(Clone, Copy)]
 pub(super) struct Product<F> {
     pub left: Matrix<F32>,
@@ -60,13 +62,13 @@ pub(super) struct Product<F> {
     pub output: Matrix<F32>,
     pub rows: usize,
     pub depth: usize,
-    /// One row, with a number for each row of the product.
+    /// The scale of each row of the product, as a matrix of one row.
     pub row_scales: Matrix<F32>,
     pub finish: F,
 }
 
 impl<F: Finish> Product<F> {
-    /// Gives `ahead` a turn for each two rows of each strip of columns.
+    /// Computes the first `columns`, and ticks `ahead` once for every two rows of each strip of columns.
     pub(super) unsafe fn run<V: Int16Vector>(self, columns: usize, ahead: &mut Prefetcher) {
         let mut column = 0;
         while column < columns {
@@ -98,7 +100,7 @@ impl<F: Finish> Product<F> {
                     for first_row in (0..self.rows).step_by(ROWS) {
                         let (mut left, mut right) = (self.left.at(0, first_row * row_step), self.right.at(0, first));
                         let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
-                        (0..ROWS / 2).for_each(|_| ahead.turn());
+                        (0..ROWS / 2).for_each(|_| ahead.tick());
                         for _ in 0..self.depth {
                             unrolled!(for row in 0..(ROWS) {
                                 let pair = V::splat(left.get(0, row * row_step));

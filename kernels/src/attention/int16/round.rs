@@ -1,17 +1,17 @@
 //! Rounds queries, keys, values and weights to pairs of 16-bit integers, as [`dsc_abi::cpu::int16`] says.
 //!
-//! Sums of integers have no order, so a lane pairs whichever two numbers are cheapest to bring together: those a vector
-//! apart in a query or a key, and those of adjacent positions in values and weights.
+//! Integer sums do not depend on their order, so a lane pairs whichever two numbers are cheapest to bring together. In
+//! a query or a key they are a vector apart, and in values and softmax weights they belong to adjacent positions.
 
 use dsc_abi::cpu::int16::{WEIGHT_SUM, key_scale, value_scale};
 
 use crate::matrix::{F32, Format, Matrix};
 use crate::simd::{Int16Vector, MAX_LANES, ROUNDER, Scalar, Vector};
 
-/// The least unit of weights, which keeps that of zeros above zero.
+/// The least scale of softmax weights. It keeps the scale above zero when all weights are zero.
 const LEAST_UNIT: f32 = 1.0 / (1u128 << 120) as f32;
 
-/// The lanes that a block of a query or a key with so many numbers takes.
+/// The lanes that a block of `len` numbers of a query or a key takes.
 pub(super) fn paired_len<V: Vector>(len: usize) -> usize {
     len.div_ceil(2 * V::LANES) * V::LANES
 }
@@ -24,7 +24,7 @@ pub(super) struct Rows<S> {
 }
 
 impl<S: Format> Rows<S> {
-    /// The rows from `first` on, which `row` finds by number. Any from `end` on repeat the one before.
+    /// Takes the rows from `first` on, which `row` finds by number. Rows from `end` on repeat the last one before it.
     #[inline(always)]
     pub(super) fn new(first: usize, end: usize, len: usize, row: impl Fn(usize) -> Matrix<S>) -> Self {
         Self { starts: std::array::from_fn(|lane| row((first + lane).min(end - 1))), len }
@@ -52,7 +52,7 @@ impl<S: Format> Rows<S> {
         unsafe { self.fold::<V>(V::max_magnitude, V::max_magnitude) }.map(value_scale)
     }
 
-    /// A number for each row: `take` goes along the row a vector at a time, and `join` then across the lanes.
+    /// Reduces each row to a number: `take` goes along the row a vector at a time, and `join` then across the lanes.
     #[inline(always)]
     unsafe fn fold<V: Vector>(&self, take: impl Fn(V, V) -> V, join: impl Fn(V, V) -> V) -> V {
         // SAFETY: the caller vouches for the rows.
@@ -99,7 +99,8 @@ impl<S: Format> Rows<S> {
         }
     }
 
-    /// The vector of pairs that starts at `lane` of a block of a query or a key. `inverse` is that of its scale.
+    /// The vector of pairs that starts at `lane` of a block of a query or a key. `inverse` is the reciprocal of its
+    /// scale.
     #[inline(always)]
     pub(super) unsafe fn key_pairs<V: Int16Vector>(&self, row: usize, lane: usize, inverse: V) -> V {
         // SAFETY: the caller vouches for the row.
@@ -107,7 +108,8 @@ impl<S: Format> Rows<S> {
         round(first, inverse).pair_with(round(second, inverse))
     }
 
-    /// The vector of pairs at `column` of the values in `row` and the next. `inverses` are those of their scales.
+    /// The vector of pairs at `column` of the values in `row` and the next. `inverses` are the reciprocals of their
+    /// scales.
     #[inline(always)]
     pub(super) unsafe fn value_pairs<V: Int16Vector>(&self, row: usize, column: usize, inverses: [V; 2]) -> V {
         // SAFETY: the caller vouches for both rows.
@@ -116,8 +118,9 @@ impl<S: Format> Rows<S> {
     }
 }
 
-/// Multiplies a vector of `weights` for each of `count` positions by the `scales` of their values, and writes them to
-/// `pairs`. Returns the unit that they are whole numbers of. Both `weights` and `scales` need room for an even count.
+/// Multiplies a vector of `weights` for each of `count` positions by the `scales` of their values, rounds them, and
+/// writes them to `pairs`. Returns the scale of the rounded weights. Both `weights` and `scales` need room for an even
+/// count.
 #[inline(always)]
 pub(super) unsafe fn round_weights<V: Int16Vector>(
     weights: Matrix<F32>,

@@ -1,4 +1,4 @@
-//! Decoding numbers to memory, in the order that they are stored in.
+//! Decodes FP8 and FP4 numbers to f32 in memory, in the order that they are stored in.
 
 use std::ops::Range;
 
@@ -48,7 +48,7 @@ pub(super) unsafe fn decode<V: CodeVector, C: CodeKind>(
     }
 }
 
-/// Adjacent codes, with a scale for each `block` of them, which is even.
+/// A row of codes, with a scale for each `block` of them. `block` is even.
 #[derive(Clone, Copy)]
 struct Row {
     codes: *const u8,

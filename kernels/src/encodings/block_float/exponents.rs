@@ -1,8 +1,8 @@
-//! Few rows against FP8 weights whose scales are powers of two, decoded straight to pairs of bf16.
+//! A matmul of few rows with FP8 weights whose scales are powers of two, which decodes them straight to pairs of bf16.
 //!
-//! Such a scale adds to a number's exponent, unless the number is zero or NaN. The table of codes marks all the others in
-//! their last bit, which no E4M3 number uses, and the addition takes the mark off again. The results are those of
-//! [`Paired`], in half the instructions.
+//! Such a scale adds to a number's exponent, unless the number is zero or NaN. The table of codes marks all the other
+//! numbers in their last bit, which no E4M3 number uses, and the addition takes the mark off again. The results are
+//! those of [`Paired`], in half the instructions.
 
 use std::arch::x86_64::*;
 use std::mem::{MaybeUninit, transmute};
@@ -26,10 +26,10 @@ type V = Avx512<{ extension::BF16_VBMI }>;
 /// The E8M0 scales that leave every E4M3 number, from 2⁻⁹ to 448, a normal bf16.
 const SAFE_SCALES: RangeInclusive<u8> = 10..=246;
 
-/// More rows share the cost of decoding, and go by panels.
+/// The most rows that take this path. More rows share the cost of decoding, and so use panels.
 const MOST_ROWS: usize = 8;
 
-/// The fewest columns that repay working out their addends.
+/// The fewest columns in a [`Band`] that repay working out their addends.
 const LEAST_BAND: usize = 32;
 
 const MARK: i16 = 1;
@@ -50,7 +50,7 @@ const TABLES: [[__m512i; 2]; 2] = {
 /// The most steps of a row, whose addends are kept on the stack.
 const MOST_STEPS: usize = 1024;
 
-/// Columns that share their scales.
+/// A run of columns that share their scales.
 #[derive(Clone, Copy)]
 struct Band {
     weights: Paired<Aligned<E4M3>>,
@@ -103,7 +103,7 @@ impl Weights<V> for Band {
     }
 }
 
-/// The first eight and the last eight `codes` of each quad.
+/// Decodes and scales the first eight and the last eight `codes` of each quad.
 #[inline(always)]
 unsafe fn decode(codes: __m512i, addends: __m512i) -> [V; 2] {
     let [[a, b], [c, d]] = TABLES;
@@ -143,7 +143,8 @@ pub(super) unsafe extern "C" fn dot(arguments: *const u8) {
     }
 }
 
-/// Does nothing, and returns `None`, if a step has two scales or an exponent could overflow.
+/// Multiplies one [`Band`]. Returns `None`, having done nothing, if a step has two scales or an exponent could
+/// overflow.
 unsafe fn multiply_band(dot: &DotEncoded) -> Option<()> {
     let stored = Stored::new(dot, Code::E4M3, Scale::E8M0);
     let (weights, matmul) = (Paired(Aligned::new(stored)?), decoded::matmul(dot).in_pairs()?);

@@ -82,7 +82,7 @@ pub(crate) struct Conversions {
     pub(crate) unpack: PrimitiveFn,
 }
 
-/// These weights are used where they lie in a checkpoint, which may be too large to copy.
+/// The kernels for `format`. They read weights as a checkpoint stores them, since it may be too large to repack.
 pub(super) fn kernels(format: BlockFloat, isa: Isa) -> Kernels {
     let int8 = (format == BlockFloat::MXFP4).then(|| int8::kernels::<Mxfp4, 1>(isa));
     let kernels = Kernels { int8, ..select(format, isa).0 };
@@ -142,9 +142,9 @@ unsafe extern "C" fn dot_transposed<V: CodeVector, C: CodeKind, S: ScaleKind>(ar
     unsafe {
         let dot = arguments.cast::<DotEncoded>().read_unaligned();
         let weights = Stored::new(&dot, C::CODE, S::SCALE);
-        decoded::multiply_transposed::<V>(&dot, |rows, columns, target, turns| {
+        decoded::multiply_transposed::<V>(&dot, |rows, columns, target, ticks| {
             let below = weights.memory().at(rows.end, 0).shifted(C::CODE.bytes(columns.start));
-            let ahead = Prefetcher::new(below, rows.len(), C::CODE.bytes(columns.len()) / F32::BYTES, turns);
+            let ahead = Prefetcher::new(below, rows.len(), C::CODE.bytes(columns.len()) / F32::BYTES, ticks);
             decode::decode::<V, C>(&weights, rows, columns, target);
             ahead
         });

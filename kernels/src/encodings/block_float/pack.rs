@@ -1,4 +1,4 @@
-//! Rounding numbers to codes and scales. The loops have no branches, and are left to the compiler to vectorise.
+//! Quantises numbers to FP8 or FP4 codes and scales. The loops have no branches, so that the compiler vectorises them.
 
 use std::slice;
 
@@ -9,7 +9,7 @@ use super::{CodeKind, ScaleKind};
 use crate::minifloat::{E4M3_VALUES, E8M0_VALUES, Layout};
 use crate::simd::Vector;
 
-/// Numbers that are handled at once.
+/// How many numbers are encoded at once.
 const RUN: usize = 16;
 
 /// An f32 that may lie at any address.
@@ -40,7 +40,7 @@ unsafe fn pack_groups<V: Vector, C: CodeKind>(packed: Packed, kind: Scale) {
     }
 }
 
-/// NaN counts as the largest.
+/// The largest magnitude among `numbers`, where NaN counts as the largest.
 #[inline(always)]
 fn largest_magnitude(numbers: &[Number]) -> f32 {
     let bits = |number: &Number| f32::from_ne_bytes(*number).abs().to_bits();
@@ -52,7 +52,7 @@ fn largest_magnitude(numbers: &[Number]) -> f32 {
     f32::from_bits(largest)
 }
 
-/// Returns the value of what it wrote.
+/// Writes the scale for a block whose largest number has this `magnitude`, and returns the value of that scale.
 #[inline(always)]
 fn write_scale(magnitude: f32, code: Code, kind: Scale, target: &mut [u8]) -> f32 {
     let floor = match code {
@@ -92,7 +92,7 @@ fn write_codes<C: CodeKind>(numbers: &[Number], scale: f32, codes: &mut [u8]) {
     }
 }
 
-/// Codes of four bits fill only the first half.
+/// Encodes a run of numbers. Codes of four bits fill only the first half of the result.
 #[inline(always)]
 fn encode<C: CodeKind>(run: &[Number; RUN], scale: f32) -> [u8; RUN] {
     let mut codes = [0; RUN];

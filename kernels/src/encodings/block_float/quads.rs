@@ -1,4 +1,4 @@
-//! Weights that a matmul decodes in registers.
+//! FP8 and FP4 weights as a float matmul reads them: decoded in registers, with a quad for each column.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -12,11 +12,12 @@ use crate::matmul::{MAX_READ, Part, STEP, Weights};
 use crate::matrix::{F32, Matrix};
 use crate::simd::{CodeVector, MAX_QUADS, QUAD_BYTES};
 
-/// Codes of which each step has one scale. Unless they are `SCALED`, they are read without it.
+/// Weights whose blocks are aligned with a matmul's steps, so that each step has one scale. The scale is applied only
+/// if they are `SCALED`.
 #[derive(Clone, Copy)]
 pub(super) struct Aligned<C, const SCALED: bool = true> {
     stored: Stored,
-    /// The logarithm of the codes in a block.
+    /// The base-2 logarithm of the number of codes in a block.
     block_shift: u32,
     code: PhantomData<C>,
 }
@@ -51,7 +52,7 @@ impl<V: CodeVector, C: CodeKind, const SCALED: bool> Weights<V> for Aligned<C, S
         Column { codes: self.stored.address(index, 0), scales: self.stored.scales(index).start }
     }
 
-    /// The scratch memory gets a vector of scales for each step.
+    /// Writes a vector of scales for each step to the scratch memory.
     #[inline(always)]
     unsafe fn open(self, columns: &[Column; MAX_QUADS], depths: Range<usize>, scratch: *mut u8) -> Part {
         let Stored { first_column, first_scales, scale, block_columns, .. } = self.stored;

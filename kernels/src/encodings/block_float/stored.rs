@@ -1,4 +1,4 @@
-//! Where the codes and the scales of a product's weights lie.
+//! Finds the codes and the scales of a matmul's weights in memory.
 
 use dsc_abi::cpu::DotEncoded;
 use dsc_abi::encoding::{Code, Scale};
@@ -6,7 +6,7 @@ use dsc_abi::encoding::{Code, Scale};
 use crate::matrix::{F32, Matrix};
 use crate::minifloat::{E4M3_VALUES, E8M0_VALUES};
 
-/// E8M0 scales as products read them: without the one subnormal.
+/// The values of E8M0 scales as matmuls read them. The one subnormal counts as zero.
 const NORMAL_E8M0_VALUES: [f32; 256] = {
     let mut values = E8M0_VALUES;
     values[0] = 0.0;
@@ -50,13 +50,13 @@ impl Stored {
         self.codes.wrapping_add((self.first_row + row) * self.row_bytes)
     }
 
-    /// The byte that holds the code this far from the first.
+    /// The address of the byte that holds the code at this `row` and `column`, counted from the first.
     #[inline(always)]
     pub(super) fn address(&self, row: usize, column: usize) -> *const u8 {
         self.codes(row).wrapping_add(self.code.bytes(self.first_column + column))
     }
 
-    /// The codes from the first on, for hints.
+    /// A view of the codes that serves only for prefetching.
     #[inline(always)]
     pub(super) fn memory(&self) -> Matrix<F32> {
         Matrix::with_row_bytes(self.address(0, 0), self.row_bytes)
@@ -69,7 +69,7 @@ impl Stored {
     }
 }
 
-/// Adjacent scales.
+/// A row of scales.
 #[derive(Clone, Copy)]
 pub(super) struct Scales {
     pub start: *const u8,

@@ -1,4 +1,4 @@
-//! The products of bf16 inputs on AMX's tiles.
+//! AMX matmuls of bf16 inputs with FP8 or FP4 weights.
 
 use dsc_abi::cpu::{DotEncoded, PrimitiveFn};
 use dsc_abi::encoding::{BlockFloat, Code, Scale};
@@ -13,8 +13,7 @@ use crate::matmul::{Paired, STEP};
 use crate::matrix::{Bf16, F32};
 use crate::simd::{CodeVector, PairVector};
 
-/// The product for weights of this format. Weights whose blocks do not suit tiles are multiplied by vectors, whatever the
-/// rows.
+/// The matmul for weights of this format. If their blocks do not suit tiles, it uses vectors for any number of rows.
 pub(crate) fn dot_on_tiles<V: CodeVector + PairVector, T: Tiles>(format: BlockFloat) -> PrimitiveFn {
     match (format.code, format.scale) {
         (Code::E4M3, Scale::E8M0) => scaled_first::<V, T, E4M3, E8M0>,
@@ -26,7 +25,7 @@ pub(crate) fn dot_on_tiles<V: CodeVector + PairVector, T: Tiles>(format: BlockFl
     }
 }
 
-/// With a scale of one byte, a weight is exact in bf16.
+/// A matmul that scales the weights as it decodes them. With a scale of one byte, a weight is exact in bf16.
 unsafe extern "C" fn scaled_first<V: CodeVector + PairVector, T: Tiles, C: CodeKind, S: ScaleKind>(
     arguments: *const u8,
 ) {
@@ -41,7 +40,7 @@ unsafe extern "C" fn scaled_first<V: CodeVector + PairVector, T: Tiles, C: CodeK
     }
 }
 
-/// With a scale in f32, only the codes are exact in bf16, so the sums of each block are scaled instead.
+/// A matmul that scales the sums of each block. With a scale in f32, only the codes are exact in bf16.
 unsafe extern "C" fn scaled_last<V: CodeVector + PairVector, T: Tiles, C: CodeKind>(arguments: *const u8) {
     // SAFETY: the caller passes a `DotEncoded` that describes its memory, and each scale is that of one of its weights.
     unsafe {

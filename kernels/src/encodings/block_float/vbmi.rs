@@ -1,4 +1,4 @@
-//! The products of CPUs with AVX-512 VBMI, and of those with BF16 or AMX as well.
+//! Faster FP8 and FP4 matmuls for CPUs with AVX-512 VBMI, some of which also need BF16 or AMX.
 
 use dsc_abi::cpu::{DotEncoded, PrimitiveFn};
 use dsc_abi::encoding::{BlockFloat, Code, Scale};
@@ -16,7 +16,7 @@ use crate::{Isa, decoded};
 
 type Vbmi = Avx512<{ extension::VBMI }>;
 
-/// Replaces those `kernels` for plain AVX-512 that these CPUs have faster ones for.
+/// Replaces the `kernels` for plain AVX-512 with faster ones, where `isa` has any.
 pub(super) fn improve(kernels: Kernels, format: BlockFloat, isa: Isa) -> Kernels {
     let [dot_f32, dot_bf16] = match (format.code, format.scale) {
         (Code::E4M3, Scale::E8M0) => dots::<E8M0>(),
@@ -37,8 +37,8 @@ fn dots<S: ScaleKind>() -> [PrimitiveFn; 2] {
     [dot::<Vbmi, E4M3, S, F32>, dot::<Vbmi, E4M3, S, Bf16>]
 }
 
-/// The product of bf16 inputs in pairs, if the weights are exact in bf16. They are when a scale is one byte, which has
-/// at most four significant bits, as a code has.
+/// The matmul that takes bf16 inputs in pairs, if the weights are exact in bf16. They are when the scale is one byte,
+/// since both it and a code then have at most four significant bits.
 pub(crate) fn dot_in_pairs<const EXTENSION: u8>(format: BlockFloat) -> Option<PrimitiveFn> {
     match (format.code, format.scale) {
         (Code::E4M3, Scale::E8M0) => Some(dot_pairs::<EXTENSION, E4M3, E8M0>),

@@ -1,4 +1,4 @@
-//! Products in floats, and lookups of rows. Unpacked parts are widened to f32 with a row of the matrix in each lane.
+//! Float matmuls and lookups of rows. Unpacked parts are widened to f32, with a row of the matrix in each lane.
 
 use std::ops::Range;
 
@@ -22,13 +22,13 @@ const AREA_BYTES: usize = SPAN * HEIGHT * size_of::<f32>();
 
 const _: () = assert!(2 * AREA_BYTES <= WORKSPACE_BYTES);
 
-/// A matrix, with what it takes to widen its parts.
+/// A matrix, with the constants that widening its parts needs.
 #[derive(Clone, Copy)]
 struct Decoder {
     weights: Weights,
     groups: usize,
     has_offsets: bool,
-    /// Flipping these bits of a word leaves unsigned codes, which are `bias` too high.
+    /// The bits to flip in a word to make its codes unsigned. They are then `bias` too high.
     flipped: u32,
     bias: f32,
     order: [u8; 16],
@@ -100,18 +100,18 @@ impl Decoder {
     }
 }
 
-/// Cuts `len` columns from `first` on where spans end.
+/// Cuts `len` columns from `first` on into ranges that each lie within one span.
 fn spans(first: usize, len: usize) -> impl Iterator<Item = Range<usize>> {
     (first / SPAN..(first + len).div_ceil(SPAN))
         .map(move |nth| first.max(nth * SPAN)..(first + len).min((nth + 1) * SPAN))
 }
 
-fn no_hints() -> Prefetcher {
+fn no_prefetches() -> Prefetcher {
     Prefetcher::new(Matrix::<F32>::new(std::ptr::null::<u8>(), 0), 0, 0, 1)
 }
 
-/// Computes `product`, or with [`Start::Output`] adds it to the output. It is summed a part at a time, as one long chain
-/// would lose precision.
+/// Computes `product`, or with [`Start::Output`] adds it to the output. It is summed a part at a time, as one long
+/// chain would lose precision.
 unsafe fn accumulate<V: WordVector>(product: OuterProduct<F32>) {
     let ones = [1.0f32; HEIGHT];
     for row in (0..product.rows).step_by(HEIGHT) {
@@ -127,7 +127,7 @@ unsafe fn accumulate<V: WordVector>(product: OuterProduct<F32>) {
                 ..product
             };
             // SAFETY: the caller vouches for the product, and there is a one for each row of the part.
-            unsafe { part.run::<V>(&mut no_hints()) };
+            unsafe { part.run::<V>(&mut no_prefetches()) };
         }
     }
 }

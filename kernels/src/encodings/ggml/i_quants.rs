@@ -1,7 +1,9 @@
-//! The I-quants whose blocks have 256 numbers.
+//! Unpacks the I-quants whose blocks have 256 numbers. Their codes are indices into a *grid*, a codebook of *points*
+//! that each have four or eight numbers.
 //!
-//! A point of a grid fits half of a lane, as indices of levels. Each index, with its sign as one more bit, then chooses a
-//! byte from a table. The indices are cut out in the order that is cheapest, which the inputs follow.
+//! A point fits half of a lane, as one index of a level for each of its numbers. Each index, with its sign as one more
+//! bit, then selects a byte from a table. The indices are extracted in whichever order is cheapest, and the inputs are
+//! put into the same order.
 
 use dsc_abi::encoding::Ggml;
 use dsc_abi::encoding::ggml::grids::{self, Grid};
@@ -13,7 +15,7 @@ use crate::simd::{BLOCK_WORDS, WordVector};
 /// The order in which [`octets`] gives sixteen numbers.
 const BY_PAIRS: [u8; 16] = [0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15];
 
-/// The order in which [`quartets`] gives them.
+/// The order in which [`quartets`] gives sixteen numbers.
 const EVEN_FIRST: [u8; 16] = [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15];
 
 /// The points of a grid of eight numbers, with their fields moved to where [`octets`] has their signs.
@@ -43,8 +45,8 @@ const fn with_signs(levels: &[i8], bias: u8) -> [u8; 16] {
     table
 }
 
-/// Two tables for [`octets`], from one like that of [`with_signs`]. The first is for nibbles whose index is above their
-/// sign, and the second for those where it is below.
+/// Makes the two tables for [`octets`] from one like that of [`with_signs`]. The first is for nibbles whose index is
+/// above their sign, and the second for those where it is below.
 const fn by_nibbles(signed: [u8; 16]) -> [[u8; 16]; 2] {
     let (mut tables, mut nibble) = ([[0; 16]; 2], 0);
     while nibble < 16 {
@@ -58,7 +60,8 @@ const fn by_nibbles(signed: [u8; 16]) -> [[u8; 16]; 2] {
 const IQ2_BIAS: u8 = 43;
 const IQ2_TABLES: [[u8; 16]; 2] = by_nibbles(with_signs(grids::IQ2_XXS.levels, IQ2_BIAS));
 
-/// Eight times -1, 0 and 1, with one more and then with one less.
+/// The tables for IQ1, whose levels are -1, 0 and 1, shifted up or down by an eighth. They hold eight times those
+/// levels, plus the bias.
 const IQ1_TABLES: [[u8; 16]; 2] = by_nibbles([2, 10, 18, 0, 0, 0, 0, 0, 0, 8, 16, 0, 0, 0, 0, 0]);
 const IQ1_BIAS: u8 = 9;
 
@@ -81,7 +84,7 @@ fn high_bits<V: WordVector>(source: V, from: usize, count: usize, step: usize) -
     source.moved(from, 8, mask << 8).or(source.moved(from + step, 24, mask << 24))
 }
 
-/// Completes the seven signs in each byte, so that an even number is set.
+/// Adds the eighth sign to the seven in each byte, such that an even number of them is set.
 #[inline(always)]
 fn with_parity<V: WordVector>(sevens: V) -> V {
     const ODD: u8 = 0x80;
@@ -102,7 +105,7 @@ fn odd_scale<V: WordVector>(factor: V, source: V, from: usize, count: usize) -> 
     source.moved(from, 1, ((1 << count) - 1) << 1).to_float().mul_add(factor, factor)
 }
 
-/// The factor that starts a block, over `divisor`.
+/// The f16 scale that starts a block, divided by `divisor`.
 #[inline(always)]
 fn factor<V: WordVector>(block: Block<V>, divisor: f32) -> V {
     let factor = block.first_f16();
@@ -119,7 +122,8 @@ fn octets<V: WordVector>(points: [V; 2], signs: [V; 2], tables: [[u8; 16]; 2]) -
     })
 }
 
-/// [`octets`] of two bits. Both bytes of each half of `signs` have the signs of that half of `points`.
+/// [`octets`] for the encodings of two bits. Both bytes of each half of `signs` have the signs of that half of
+/// `points`.
 #[inline(always)]
 fn iq2<V: WordVector>(points: [V; 2], signs: [V; 2]) -> [V; BLOCK_WORDS] {
     octets(points, array_of!(2, |half| signs[half].merge(signs[half].shr(1), 0x00ff_00ff)), IQ2_TABLES)

@@ -1,7 +1,8 @@
-//! Activations in int8, as the parts of an encoding want them.
+//! Rounds activations to int8, in the layout that suits the parts of an encoding.
 //!
-//! A block is its bytes in the encoding's order, its scale, and a word for each group. With offsets, that word is the
-//! group's sum as an f32. Otherwise it is the i32 that the group's sum of products starts from, to undo the bias.
+//! A rounded block holds its bytes in the encoding's order, its scale, and a word for each group. If the encoding has
+//! offsets, that word is the group's sum as an f32. Otherwise it is the i32 that the group's sum of products starts
+//! from, which cancels the bias of the codes.
 
 use dsc_abi::Encoding;
 use dsc_abi::cpu::{RoundToInt8, int8_block_bytes};
@@ -49,7 +50,7 @@ pub(super) unsafe extern "C" fn round<V: WordVector, L: Layout>(arguments: *cons
     }
 }
 
-/// One group of a block of inputs. Every integer product is made of these steps, so all give the same bits.
+/// One group of a block of inputs. Every integer matmul is made of this type's methods, so all give the same bits.
 #[derive(Clone, Copy)]
 pub(super) struct Group<V> {
     bytes: *const u8,
@@ -69,7 +70,7 @@ impl<V: WordVector> Group<V> {
         }
     }
 
-    /// What the integer sum of products begins with.
+    /// The initial value of the integer sum of products.
     #[inline(always)]
     pub(super) fn begin<F: Form>(self) -> V {
         V::first_sum(self.start, F::CODES)

@@ -1,4 +1,4 @@
-//! The K-quants.
+//! Unpacks the K-quants, Q2_K to Q6_K. A block has 256 numbers, in groups of 16 or 32 that each have a quantised scale.
 
 use dsc_abi::encoding::Ggml;
 
@@ -10,8 +10,9 @@ fn negated<V: WordVector>(numbers: V) -> V {
     numbers.xor(numbers.filled(1 << 31))
 }
 
-/// A field of each byte as a code, and `factor` to suit. Where products take unsigned bytes of any size, the field stays
-/// where it is and the factor is less by that power of two, which changes no bit of a result.
+/// Extracts a field of each byte as a code, and returns the codes with their scale. Where the CPU multiplies unsigned
+/// bytes of any size, the field is masked but not shifted, and `factor` is divided by that power of two instead. This
+/// changes no bit of a result.
 #[inline(always)]
 fn in_place<V: WordVector>(bytes: [V; 8], from: usize, count: usize, factor: V) -> ([V; 8], V) {
     let to = if V::SIGNED_BIAS > 0 { from } else { 0 };
@@ -79,7 +80,7 @@ impl Layout for Q3 {
     }
 }
 
-/// Q4_K, or with `HAS_FIFTH` bits Q5_K.
+/// Unpacks a block of Q4_K, or of Q5_K if it `HAS_FIFTH` bits.
 #[inline(always)]
 fn with_six_bit_scales<V: WordVector, const HAS_FIFTH: bool>(block: Block<V>, mut emit: impl FnMut(usize, Part<V>)) {
     let head = block.four(0);

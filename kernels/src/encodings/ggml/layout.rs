@@ -1,4 +1,4 @@
-//! What the kernels need to know of an encoding.
+//! The interface between a GGUF encoding and the kernels, and helpers for unpacking its blocks.
 
 use std::marker::PhantomData;
 
@@ -6,19 +6,20 @@ use dsc_abi::encoding::{Ggml, INT8_BLOCK};
 
 use crate::simd::{BLOCK_WORDS, Codes, WordVector};
 
-/// An encoding's way from a block to its parts.
+/// An encoding's method of unpacking a block into parts.
 pub(super) trait Layout {
     const ENCODING: Ggml;
     type Form: Form;
     /// How much higher the codes are than the whole numbers that they stand for, unless they are [`Codes::Signed`].
     const BIAS: u8 = 0;
-    /// Which of each sixteen numbers the codes stand for, in turn. Inputs are rounded into the same order.
+    /// The index, within each sixteen numbers, of the number that each code stands for. Inputs are put into the same
+    /// order.
     const ORDER: [u8; 16] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
 
     const BYTES: usize = Self::ENCODING.block_bytes();
     const PARTS: usize = Self::ENCODING.block_len() / INT8_BLOCK;
 
-    /// Gives `emit` each part of a block in turn, with its index.
+    /// Calls `emit` with each part of a block and its index, in order.
     fn unpack<V: WordVector>(block: Block<V>, emit: impl FnMut(usize, Part<V>));
 
     #[inline(always)]
@@ -27,16 +28,16 @@ pub(super) trait Layout {
     }
 }
 
-/// What the parts of an encoding are like. Encodings of one form share the loops that take unpacked parts.
+/// The structure of an encoding's parts. Encodings of one form share the loops that take unpacked parts.
 pub(super) trait Form {
-    /// The runs of a part that have scales of their own: one or two.
+    /// The number of groups in a part, each of which has its own scale. It is one or two.
     const GROUPS: usize;
-    /// An encoding with offsets has no bias.
+    /// Whether each group also has an offset. An encoding with offsets has no bias.
     const HAS_OFFSETS: bool;
     const CODES: Codes;
 
     const GROUP_WORDS: usize = BLOCK_WORDS / Self::GROUPS;
-    /// The vectors of a part that count: its words, then the scales, then any offsets.
+    /// The number of vectors that an unpacked part takes: its words, then the scales, then any offsets.
     const VECTORS: usize = BLOCK_WORDS + Self::GROUPS * (1 + Self::HAS_OFFSETS as usize);
 }
 
@@ -60,7 +61,8 @@ forms! {
     Signed: Signed, false;
 }
 
-/// 32 numbers of each row of a strip. A number is `scale · (code - bias) + offset`, with the scale and offset of its group.
+/// 32 numbers of each row of a strip. A number is `scale · (code - bias) + offset`, with the scale and offset of its
+/// group.
 #[derive(Clone, Copy)]
 pub(super) struct Part<V> {
     pub words: [V; BLOCK_WORDS],
@@ -86,7 +88,7 @@ impl<V: WordVector> Part<V> {
     }
 }
 
-/// Rows of a matrix, one for each lane. They all are the same row if `row_bytes` is zero.
+/// Adjacent rows of a matrix, one for each lane. They are all the same row if `row_bytes` is zero.
 #[derive(Clone, Copy)]
 pub(super) struct Strip {
     pub start: *const u8,
@@ -94,7 +96,8 @@ pub(super) struct Strip {
 }
 
 impl Strip {
-    /// The CPU must have the instructions of `V`, and each row must have this block of `L`.
+    /// The block with this index in each row. The CPU must have the instructions of `V`, and each row must have that
+    /// block of `L`.
     #[inline(always)]
     pub(super) unsafe fn block<V, L: Layout>(self, block: usize) -> Block<V> {
         let start = self.start.wrapping_add(block * L::BYTES);
@@ -127,7 +130,8 @@ impl<V: WordVector> Block<V> {
         unsafe { V::load_eight_words(self.strip.start.add(at), self.strip.row_bytes) }
     }
 
-    /// For a block of at most 24 bytes: its last sixteen, and before them two words that end with its others.
+    /// Loads a block of at most 24 bytes. Returns two words that end with the bytes before its last sixteen, and those
+    /// sixteen.
     #[inline(always)]
     pub(super) fn head_and_codes(self) -> ([V; 2], [V; 4]) {
         if self.is_first {
@@ -139,7 +143,8 @@ impl<V: WordVector> Block<V> {
             };
             return (head, self.four(self.bytes - 16));
         }
-        // SAFETY: these bytes end with the blocks, and start within those before them. One load is half the work of two.
+        // SAFETY: these bytes end with the blocks, and start within those before them. One load is half the work of
+        // two.
         let words = unsafe { V::load_eight_words(self.strip.start.add(self.bytes).sub(32), self.strip.row_bytes) };
         ([words[2], words[3]], array_of!(4, |word| words[4 + word]))
     }

@@ -1,5 +1,5 @@
-//! Several rows. Some parts of a few strips are unpacked into the workspace, as a *panel*, and the sums of a few rows
-//! stay in registers while it passes by.
+//! The integer matmul for several rows. Some parts of a few strips are unpacked into the workspace, as a *panel*, and
+//! the sums of a few rows stay in registers while they are multiplied with it.
 
 use std::ops::Range;
 
@@ -13,28 +13,29 @@ use crate::matrix::{F32, Matrix};
 use crate::prefetch::Prefetcher;
 use crate::simd::{BLOCK_WORDS, MAX_LANES, WordVector};
 
-/// The parts of a strip in a panel. They are whole blocks of every encoding, and four strips fit the first-level cache.
+/// The number of parts of each strip in a panel. They are whole blocks of every encoding, and four strips fit the
+/// first-level cache.
 pub(super) const PANEL_PARTS: usize = 8;
 
 const MOST_STRIPS: usize = 4;
 
-/// The room for the parts of one strip.
+/// The bytes that the parts of one strip take in a panel.
 pub(super) const STRIP_BYTES: usize = PANEL_PARTS * (BLOCK_WORDS + 4) * MAX_LANES * size_of::<f32>();
 
-/// The sums of a pass follow the panel in the workspace.
+/// The offset in the workspace of a pass's sums, which follow the panel.
 const SUMS_OFFSET: usize = MOST_STRIPS * STRIP_BYTES;
 const PASS_ROWS: usize = 512;
 
 const _: () = assert!(SUMS_OFFSET + size_of::<f32>() * MAX_LANES * MOST_STRIPS * PASS_ROWS <= WORKSPACE_BYTES);
 
-/// A matrix from some row on. Code that takes this serves every encoding.
+/// A matrix, viewed from some row on. It hides the encoding, so code that takes it is compiled once for all encodings.
 #[derive(Clone, Copy)]
 pub(super) struct Weights {
     start: *const u8,
     pub row_bytes: usize,
-    /// The parts of a row.
+    /// The number of parts in a row.
     pub parts: usize,
-    /// Unpacks some parts of a strip, which are whole blocks, to the [`Form::VECTORS`] of each.
+    /// A function that unpacks some parts of a strip, which are whole blocks, to [`Form::VECTORS`] vectors each.
     pub unpack: unsafe fn(Strip, Range<usize>, *mut u8),
 }
 
@@ -48,8 +49,8 @@ impl Weights {
         Self { start: self.start.wrapping_add(row * self.row_bytes), ..self }
     }
 
-    /// Strips that cover the first `rows`, each with its first row. The last may overlap the one before it. Fewer rows
-    /// than lanes each fill a strip of their own.
+    /// The strips that cover the first `rows`, each with its first row. The last may overlap the one before it. If
+    /// there are fewer rows than lanes, each row fills a strip of its own.
     #[inline(always)]
     pub(super) fn strips<V: WordVector>(self, rows: usize) -> impl Iterator<Item = (usize, Strip)> + Clone {
         let (height, row_bytes) = if rows < V::LANES { (1, 0) } else { (V::LANES, self.row_bytes) };
@@ -105,19 +106,19 @@ pub(super) unsafe fn multiply<V: WordVector, F: Form>(dot: &DotEncoded, weights:
 unsafe fn passes<V: WordVector, F: Form, const STRIPS: usize, const ROWS: usize>(dot: &DotEncoded, weights: Weights) {
     let (mut all, passes) = (weights.strips::<V>(dot.columns), dot.rows.div_ceil(PASS_ROWS));
     while let Some(first) = all.next() {
-        // Where strips run out, the first one stands in.
+        // If too few strips are left, the first one is repeated.
         let strips: [_; STRIPS] = std::array::from_fn(|nth| if nth == 0 { first } else { all.next().unwrap_or(first) });
         for pass in 0..passes {
             let rows = pass * dot.rows / passes..(pass + 1) * dot.rows / passes;
             let next = Matrix::<F32>::new(weights.starting_at(first.0 + STRIPS * V::LANES).start, 0);
-            let turns = rows.len().div_ceil(ROWS) * weights.parts + STRIPS * weights.parts.div_ceil(PANEL_PARTS);
-            let mut ahead = Prefetcher::new(next, 1, STRIPS * V::LANES * weights.row_bytes / size_of::<f32>(), turns);
+            let ticks = rows.len().div_ceil(ROWS) * weights.parts + STRIPS * weights.parts.div_ceil(PANEL_PARTS);
+            let mut ahead = Prefetcher::new(next, 1, STRIPS * V::LANES * weights.row_bytes / size_of::<f32>(), ticks);
             for first_part in (0..weights.parts).step_by(PANEL_PARTS) {
                 let parts = first_part..weights.parts.min(first_part + PANEL_PARTS);
                 // SAFETY: the caller vouches for the operands, and a panel and the sums of a pass fit the workspace.
                 unsafe {
                     for (nth, &(_, strip)) in strips.iter().enumerate() {
-                        ahead.turn();
+                        ahead.tick();
                         (weights.unpack)(
                             strip,
                             parts.clone(),
@@ -125,7 +126,8 @@ unsafe fn passes<V: WordVector, F: Form, const STRIPS: usize, const ROWS: usize>
                         );
                     }
                     let panel = Panel { dot, strips: &strips, is_last: parts.end == weights.parts, parts };
-                    // A last tile of one row would wait on its own sums, so it shares with the one before.
+                    // A last tile of one row would be bound by the latency of its sums, so it takes some rows from the
+                    // tile before.
                     let rest = rows.len() % ROWS;
                     let split = rows.end - if rest == 1 && ROWS % 2 == 1 { 1 + ROWS } else { rest };
                     let odd = rows.end - (rows.end - split) % 2;
@@ -185,7 +187,7 @@ impl<const STRIPS: usize> Panel<'_, STRIPS> {
                             });
                         }
                         for (index, part) in parts.clone().enumerate() {
-                            ahead.turn();
+                            ahead.tick();
                             let (input, panel) = (
                                 input.at(first_row, 0).shifted(part * INPUT_BYTES),
                                 panel.at(0, index * F::VECTORS * V::LANES),
@@ -213,7 +215,8 @@ impl<const STRIPS: usize> Panel<'_, STRIPS> {
     }
 }
 
-/// Adds the products of one group of a part. `input` has a row for each row of the sums, and `panel` one for each strip.
+/// Adds the products of one group of a part. `input` has a row for each row of the sums, and `panel` one for each
+/// strip.
 #[inline(always)]
 unsafe fn add_group<V: WordVector, F: Form, const STRIPS: usize, const ROWS: usize>(
     sums: &mut [[V; STRIPS]; ROWS],

@@ -1,4 +1,5 @@
-//! The integer product. With one row, each part is multiplied as soon as it is unpacked.
+//! The entry point of the integer matmul, and its loop for one row, which multiplies each part as soon as it is
+//! unpacked.
 
 use dsc_abi::cpu::DotEncoded;
 
@@ -23,7 +24,7 @@ pub(super) unsafe extern "C" fn dot<V: WordVector, L: Layout>(arguments: *const 
 
 unsafe fn one_row<V: WordVector, L: Layout>(dot: &DotEncoded, weights: Weights) {
     let (input, output, blocks) = (dot.input, Matrix::<F32>::new(dot.output, 0), weights.parts / L::PARTS);
-    // The rows of a strip are read all at once, so the hints have to be a whole strip ahead.
+    // The rows of a strip are read all at once, so the prefetches have to be a whole strip ahead.
     let (lead, strips) =
         (V::LANES * weights.row_bytes + insistent_lead(dot.prefetch), weights.strips::<V>(dot.columns));
     // SAFETY: the caller vouches for the operands, and each strip is within them.

@@ -1,4 +1,4 @@
-//! The encodings whose block is one part.
+//! Unpacks the encodings whose block has 32 numbers, and so is one part.
 
 use dsc_abi::encoding::Ggml;
 use dsc_abi::encoding::ggml::{IQ4_LEVELS, MXFP4_LEVELS};

@@ -1,4 +1,4 @@
-//! Vectors as words of 32 bits, from which the fields of packed weights are cut.
+//! Bit operations on vectors of 32-bit words, which extract the fields of packed weights.
 
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -8,20 +8,21 @@ mod x86;
 
 use super::Int8Vector;
 
-/// How large the codes of a product are. Without VNNI, smaller ones are multiplied faster.
+/// The range of a matmul's codes. Without VNNI, smaller codes are multiplied faster.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Codes {
-    /// They are not negative, and the largest times the words of a sum is at most 129. Half of a lane then holds the sum.
+    /// The codes are not negative, and the largest times the number of words in a sum is at most 129. Half of a lane
+    /// then holds the sum.
     Small,
-    /// They are from 0 to 127.
+    /// The codes are from 0 to 127.
     Unsigned,
-    /// They are any bytes, as [`Int8Vector::hold_bytes`] gives them.
+    /// The codes are any bytes, as [`Int8Vector::hold_bytes`] gives them.
     Signed,
 }
 
 /// An [`Int8Vector`] with operations on the bits of its lanes.
 pub(crate) trait WordVector: Int8Vector {
-    /// What [`Int8Vector::hold_bytes`] adds to each byte.
+    /// The bias that [`Int8Vector::hold_bytes`] adds to each byte.
     const SIGNED_BIAS: i32;
 
     /// A vector that has `word` in every lane. Having `self` proves that the CPU has the instructions.
@@ -35,14 +36,16 @@ pub(crate) trait WordVector: Int8Vector {
     fn shl(self, bits: usize) -> Self;
     fn shr(self, bits: usize) -> Self;
     fn add_words(self, other: Self) -> Self;
-    /// Each byte is all ones if it has the bit that its byte of `bits` has, and otherwise zero.
+    /// Makes each byte all ones if it has the bit that its byte of `bits` has, and otherwise zero.
     fn has_bits(self, bits: Self) -> Self;
-    /// The byte of the same quad of `table` that each byte counts to. That must be below 16, or from 128 on for zero.
+    /// Replaces each byte with the one at that index in the same quad of `table`. An index must be below 16, or else at
+    /// least 128, which gives zero.
     fn select(self, table: Self) -> Self;
     /// Converts each lane from an i32.
     fn to_float(self) -> Self;
 
-    /// Replaces each half of each lane by the entry that it counts to, which must exist. `N` is a power of two from 256 on.
+    /// Replaces each half of each lane with the entry at that index, which must exist. `N` is a power of two from 256
+    /// on.
     #[inline(always)]
     fn look_up_halves<const N: usize>(vectors: &mut [Self], entries: &[u16; N]) {
         look_up_in_memory(vectors, entries);
@@ -66,13 +69,13 @@ pub(crate) trait WordVector: Int8Vector {
         self.to_float()
     }
 
-    /// The bits of `mask`, once the lane has moved down by `from` bits and up by `to`.
+    /// Shifts each lane down by `from` bits and up by `to`, and keeps the bits of `mask`.
     #[inline(always)]
     fn moved(self, from: usize, to: usize, mask: u32) -> Self {
         (if from < to { self.shl(to - from) } else { self.shr(from - to) }).and(self.filled(mask))
     }
 
-    /// In each byte, the `count` bits from bit `from` on, moved to bit `to`.
+    /// Extracts the `count` bits from bit `from` on of each byte, and moves them to bit `to`.
     #[inline(always)]
     fn fields(self, from: usize, count: usize, to: usize) -> Self {
         self.moved(from, to, (((1 << count) - 1) << to) * 0x0101_0101)
@@ -109,8 +112,8 @@ pub(crate) trait WordVector: Int8Vector {
     }
 }
 
-/// Single loads are faster than a gather on many CPUs. Doing a whole block's at once leaves their stores time to finish
-/// before they are read as vectors.
+/// [`WordVector::look_up_halves`] with scalar loads, which are faster than a gather on many CPUs. Doing a whole block's
+/// at once leaves their stores time to finish before they are read as vectors.
 #[inline(never)]
 fn look_up_in_memory<V: WordVector, const N: usize>(vectors: &mut [V], entries: &[u16; N]) {
     // SAFETY: a vector is plain bits, with no padding and at least the alignment of these words.
@@ -118,7 +121,8 @@ fn look_up_in_memory<V: WordVector, const N: usize>(vectors: &mut [V], entries: 
         unsafe { std::slice::from_raw_parts_mut(vectors.as_mut_ptr().cast::<[u32; 4]>(), size_of_val(vectors) / 16) };
     for word in words.as_flattened_mut() {
         let [low, high] = [*word, *word >> 16].map(|index| u32::from(entries[index as usize % N]));
-        // SAFETY: it is a reference. A volatile store keeps the optimiser from assembling vectors, which is slower.
+        // SAFETY: the pointer comes from a reference. A volatile store keeps the optimiser from assembling vectors,
+        // which is slower.
         unsafe { std::ptr::write_volatile(word, low | high << 16) };
     }
 }

@@ -1,4 +1,4 @@
-//! Words with NEON.
+//! The operations on words, for NEON.
 
 use std::arch::aarch64::*;
 

@@ -1,4 +1,5 @@
-//! Words as plain arrays. The longer operations stay functions, since a copy for each use would take minutes to compile.
+//! The operations on words, for plain arrays. The longer ones are not inlined, since a copy for each use would take
+//! minutes to compile.
 
 use std::array;
 

@@ -1,4 +1,4 @@
-//! Words with AVX2 and with AVX-512.
+//! The operations on words, for AVX2 and AVX-512.
 
 use std::arch::x86_64::*;
 

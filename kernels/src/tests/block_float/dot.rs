@@ -1,3 +1,5 @@
+//! Tests the matmuls with FP8 and FP4 weights against sums in f64, on any part of a matrix.
+
 use super::*;
 
 /// A product of `[rows, columns, depth]` with the part of a matrix that starts at `first` and, unless `spare` columns
@@ -16,7 +18,7 @@ impl Case {
     }
 }
 
-/// Checks each product of `format` on each instruction set, after `edit` has had its way with the weights.
+/// Checks each matmul of `format` on each instruction set, after `edit` has changed the weights.
 fn check(rng: &mut ChaCha8Rng, format: BlockFloat, case: Case, edit: impl Fn(&mut Stored)) {
     let Case { shape: [rows, columns, depth], block, first, spare } = case;
     for transposed in [false, true] {

@@ -1,4 +1,4 @@
-//! The formats, written out from their definitions.
+//! Tests the kernels for FP8 and FP4. This module has the reference: the formats, written out from their definitions.
 
 mod dot;
 mod packed;
@@ -39,7 +39,9 @@ fn implementations(primitive: Primitive) -> Vec<(Isa, PrimitiveFn)> {
             }
             #[cfg(target_arch = "x86_64")]
             (Isa::Portable, Primitive::DotEncoded(Encoding::BlockFloat(format), EncodedDot::Bf16)) => Some(
-                crate::block_float::tiles::dot_on_tiles::<crate::simd::Portable<4>, crate::amx::twin::Twin>(format),
+                crate::block_float::tiles::dot_on_tiles::<crate::simd::Portable<4>, crate::amx::emulated::Emulated>(
+                    format,
+                ),
             ),
             _ => None,
         };
@@ -58,7 +60,7 @@ struct Stored {
 }
 
 impl Stored {
-    /// It holds no NaN.
+    /// A random matrix that holds no NaN.
     fn random(rng: &mut ChaCha8Rng, format: BlockFloat, [rows, row_len]: [usize; 2], block: [usize; 2]) -> Self {
         let mut code = || match rng.random::<u8>() {
             0x7f | 0xff if format.code == Code::E4M3 => 0,
@@ -98,7 +100,7 @@ impl Stored {
         code_value(self.format.code, self.code(row * self.row_len + column)) * self.scale(self.scale_index(row, column))
     }
 
-    /// The matrix must have one row.
+    /// Unpacks the matrix, which must have one row.
     fn unpack(&self, isa: Isa) -> Vec<f32> {
         let (mut codes, mut scales) = (Fenced::new(&self.codes), Fenced::new(&self.scales));
         let (len, block, mut numbers) = (self.row_len, self.block[1], Buffer::new(4 * self.row_len, 3));
@@ -115,7 +117,8 @@ impl Stored {
             .map(|(dot, storage)| (Primitive::DotEncoded(Encoding::BlockFloat(self.format), dot), storage))
     }
 
-    /// The part of the matrix that starts at `first` must be large enough for the input and the output.
+    /// Runs a matmul with the part of the matrix that starts at `first`, which must be large enough for the input and
+    /// the output.
     fn dot(&self, function: PrimitiveFn, first: [usize; 2], input: &mut Table, output: &mut Table) {
         let (mut codes, mut scales) = (Fenced::new(&self.codes), Fenced::new(&self.scales));
         let (mut inputs, mut workspace) = (Fenced::new(input.buffer.contents()), Buffer::new(WORKSPACE_BYTES, 0));

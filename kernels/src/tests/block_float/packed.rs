@@ -1,3 +1,5 @@
+//! Tests that packing to FP8 and FP4 rounds to the nearest code, and that unpacking is exact.
+
 use super::*;
 
 fn pack(isa: Isa, format: BlockFloat, numbers: &[f32], block: usize) -> Stored {
@@ -22,7 +24,7 @@ fn magnitudes(kind: Code) -> Vec<f64> {
     (0..if kind == Code::E4M3 { 127 } else { 8 }).map(|code| code_value(kind, code)).collect()
 }
 
-/// The nearest of `magnitudes`, or of two the one with the even code.
+/// The nearest of `magnitudes` to `value`. A tie goes to the one with the even code.
 fn round(magnitudes: &[f64], value: f32) -> f64 {
     let magnitude = f64::from(value.abs()).min(magnitudes[magnitudes.len() - 1]);
     let key = |&(code, candidate): &(usize, &f64)| ((candidate - magnitude).abs().to_bits(), code % 2);

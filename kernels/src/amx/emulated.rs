@@ -1,17 +1,19 @@
-//! Tiles in plain Rust, which compute what Intel's manual says, and panic where the CPU would fault.
+//! An emulation of AMX in plain Rust, for tests. It computes what Intel's manual says, and panics where the CPU would
+//! fault.
 
 use super::{SIDE, Shape, Tiles};
 use crate::matrix::{F32, Matrix};
 
 type Lane = [u8; 4];
 
-pub(crate) struct Twin {
+pub(crate) struct Emulated {
     shapes: [Shape; 8],
     tiles: [[[Lane; SIDE]; SIDE]; 8],
 }
 
-impl Twin {
-    /// Replaces each sum with what `add` makes of it and of the lanes that meet in it.
+impl Emulated {
+    /// Replaces each sum with the result of `add`, which is given the sum and the pairs of lanes that are multiplied
+    /// into it.
     fn multiply(&mut self, [sums, left, right]: [usize; 3], add: impl Fn(Lane, &[(Lane, Lane)]) -> Lane) {
         assert!(sums != left && sums != right && left != right);
         let (Shape { rows, lanes }, depth) = (self.shapes[sums], self.shapes[left].lanes);
@@ -30,7 +32,7 @@ fn flushed(number: f32) -> f32 {
     if number.is_subnormal() { 0f32.copysign(number) } else { number }
 }
 
-impl Tiles for Twin {
+impl Tiles for Emulated {
     unsafe fn configure(shapes: [Shape; 8]) -> Self {
         assert!(shapes.iter().all(|shape| [shape.rows, shape.lanes].iter().all(|len| (1..=SIDE).contains(len))));
         Self { shapes, tiles: Default::default() }
