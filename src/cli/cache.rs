@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use clap::{Subcommand, ValueEnum};
+use clap::Subcommand;
 use dsc_driver::cache::{self, Entry, Kind};
 use indicatif::DecimalBytes;
 use serde_json::json;
@@ -28,37 +28,8 @@ enum Action {
     Clear {
         /// What to remove
         #[arg(value_name = "KIND", default_values = ["artifacts", "weights", "digests", "usage"])]
-        kinds: Vec<KindName>,
+        kinds: Vec<Kind>,
     },
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum KindName {
-    /// Compiled models
-    Artifacts,
-    /// Quantised weights
-    Weights,
-    /// Hashes of weights, which are then read and verified again
-    Digests,
-    /// Counts of the uses of experts
-    Usage,
-    /// What `dsc tune` has measured
-    Tuning,
-    /// Unfinished downloads, which then start again from nothing
-    Downloads,
-}
-
-impl From<KindName> for Kind {
-    fn from(name: KindName) -> Self {
-        match name {
-            KindName::Artifacts => Self::Artifacts,
-            KindName::Weights => Self::Weights,
-            KindName::Digests => Self::Digests,
-            KindName::Usage => Self::Usage,
-            KindName::Tuning => Self::Tuning,
-            KindName::Downloads => Self::Downloads,
-        }
-    }
 }
 
 pub(super) fn main(args: Args) -> Outcome {
@@ -88,7 +59,7 @@ pub(super) fn main(args: Args) -> Outcome {
             print(format_args!("{}{} in {}\n", table(&rows, 2), summary(&entries), places(&entries, &folder)))
         }
         Action::Clear { kinds } => {
-            let is_chosen = |entry: &Entry| kinds.iter().any(|&name| entry.kind() == name.into());
+            let is_chosen = |entry: &Entry| kinds.contains(&entry.kind());
             let (chosen, kept): (Vec<_>, Vec<_>) = entries.into_iter().partition(is_chosen);
             let (mut removed, mut failures) = (Vec::new(), Vec::new());
             for entry in chosen {

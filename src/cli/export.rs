@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use dsc::{Error, Options};
 use dsc_models::manifest::Count;
+use dsc_runtime::partial;
 use dsc_tools::export::export;
 use dsc_tools::workbench::{Choice, Subject};
 use serde_json::json;
@@ -58,8 +59,7 @@ pub(super) fn main(args: Args) -> Outcome {
     fs::create_dir_all(&args.output).map_err(|cause| Error::Write { path: args.output.clone(), cause })?;
     for (name, bytes) in &files {
         let path = args.output.join(name);
-        let written = replace::temporary_beside(&path)
-            .and_then(|mut file| file.write_all(bytes).and_then(|()| Ok(file.persist(&path)?)));
+        let written = partial::replace(&path, |file| file.write_all(bytes));
         written.map_err(|cause| Error::Write { path, cause })?;
     }
     let (folder, names) = (args.output.display(), Vec::from_iter(files.iter().map(|(name, _)| &**name)));

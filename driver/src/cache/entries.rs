@@ -33,21 +33,27 @@ pub struct Entry {
 }
 
 /// What an [`Entry`] holds.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     /// Compiled code, which is made again when it is needed.
+    #[value(help = "Compiled models")]
     Artifacts,
     /// Quantised weights, which are made again from their checkpoint.
+    #[value(help = "Quantised weights")]
     Weights,
     /// A hash of some weights, which spares them from being read again until they may have changed.
+    #[value(help = "Hashes of weights, which are then read and verified again")]
     Digests,
     /// Counts of how often each expert of a model was chosen, which decide the experts that a run starts with in
     /// memory.
+    #[value(help = "Counts of the uses of experts")]
     Usage,
     /// The measurements of `dsc tune`, which only another sweep brings back.
+    #[value(help = "What `dsc tune` has measured")]
     Tuning,
     /// An unfinished download, from which the next attempt resumes. It lies in the hub's cache.
+    #[value(help = "Unfinished downloads, which then start again from nothing")]
     Downloads,
 }
 
