@@ -1,7 +1,7 @@
 //! Replays a model's real routing against caches of experts of several sizes.
 //!
-//! Usage: `cargo bench --bench routing -- MODEL TEXT...`. The texts follow each other, as a day's requests would, and each
-//! token counts as a step of decode. The cache starts cold.
+//! Usage: `cargo bench --bench routing -- MODEL TEXT...`. The texts follow each other, as a day's requests would, and
+//! each token counts as a step of decode. The cache starts cold.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
@@ -14,7 +14,7 @@ use dsc_abi::executable::Transfer;
 use dsc_driver::{Model, load};
 use dsc_runtime::{Directory, LayerShape, Segment};
 
-/// The most experts that a GPU's cache sends for in one step. Here they always arrive by the next.
+/// The most experts that a GPU's cache starts to fetch in one step. Here they always arrive by the next step.
 const MOVES_PER_STEP: usize = 8;
 
 /// A text's routing: `trace[token][layer]` lists the experts that the router chose.
@@ -40,9 +40,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// The model's layers, with experts of one byte each, and the trace of each file.
+/// Runs the model on each file. Returns its layers, with experts of one byte each, and the trace of each file.
 fn record(name: &str, files: &[String]) -> Result<(Vec<LayerShape>, Vec<Trace>), Box<dyn Error>> {
-    // With experts that may be on disk, a step shows each router's choices.
+    // A step reports its routers' choices only if experts may be on disk.
     let resident_experts = Some(ExpertBudget::Millionths(1_000_000));
     let settings = Settings { device: Some(Device::Cpu), resident_experts, ..Settings::default() };
     let model = Model::open(name, Options { settings, all_logits: true, no_prefix_cache: true, ..Options::default() })?;
@@ -84,7 +84,7 @@ fn record(name: &str, files: &[String]) -> Result<(Vec<LayerShape>, Vec<Trace>),
     Ok((shapes.collect(), traces))
 }
 
-/// The share of the choices in `trace` that hit.
+/// Replays `trace`, and returns the cache's hit rate.
 fn replay(directory: &mut Directory, trace: &Trace) -> f64 {
     let before = directory.statistics();
     for layers in trace {
@@ -102,7 +102,7 @@ fn uses(trace: &Trace) -> Vec<(usize, usize)> {
     layers.flat_map(|(layer, chosen)| chosen.iter().map(move |&expert| (layer, expert))).collect()
 }
 
-/// The hits of the one set of experts that turns out best.
+/// The hits of the best set of experts that never changes, chosen with hindsight.
 fn best_fixed(uses: &[(usize, usize)], slots: usize) -> usize {
     let mut counts = BTreeMap::<_, usize>::new();
     uses.iter().for_each(|expert| *counts.entry(expert).or_default() += 1);

@@ -1,14 +1,15 @@
-//! An artifact is refused, or else all that `dsc plan` asks of it has an answer.
+//! Fuzzes the reader of artifacts. A file must either be refused, or answer all that `dsc plan` asks of it without a
+//! panic.
 #![no_main]
 
 use dsc_runtime::{Artifact, Footprint};
 
-/// The magic number and the version.
+/// The bytes that the magic number and the version take.
 const HEAD: usize = 12;
-/// A section's length and checksum.
+/// The bytes that a section's length and checksum take.
 const FRAME: usize = 8 + blake3::OUT_LEN;
 
-/// The same file with right checksums, which would otherwise turn nearly every input away.
+/// Corrects the checksums of `file`, which would otherwise turn nearly every input away.
 fn sealed(mut file: Vec<u8>) -> Vec<u8> {
     let mut start = HEAD;
     for is_last in [false, true] {
@@ -28,9 +29,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let file = tempfile::NamedTempFile::new().unwrap();
     for bytes in [input.to_vec(), sealed(input.to_vec())] {
         std::fs::write(&file, bytes).unwrap();
-        let lasting = Artifact::load_lasting(file.path());
+        let of_any_version = Artifact::load_any_version(file.path());
         let Ok(Artifact { definition, executable }) = Artifact::load(file.path()) else { continue };
-        assert_eq!(lasting.unwrap().0, definition);
+        assert_eq!(of_any_version.unwrap().0, definition);
         let footprint = Footprint::of(&executable, executable.limits, 4);
         assert!(executable.host_weights(1).tables <= footprint.total().saturating_add(footprint.host_weight_bytes));
         executable.plans.iter().for_each(|plan| _ = plan.exchanged_bytes(executable.layout));

@@ -1,4 +1,5 @@
-//! A header is refused, or else its tensors lie within the file. Any start of a file gives the same or asks for more.
+//! Fuzzes the reader of GGUF headers. A header must either be refused, or have tensors that lie within the file. Any
+//! prefix of a file must give the same result, or ask for more bytes.
 #![no_main]
 
 use std::path::Path;
@@ -7,7 +8,7 @@ use dsc_checkpoint::gguf::{Header, Part, Reading};
 use dsc_models::Config;
 use dsc_models::gguf::GgufHeader;
 
-/// The file is taken to go on after the input, so that an input need not hold the tensors.
+/// The size that the file is said to have, so that an input need not hold the tensors.
 const FILE_BYTES: u64 = 1 << 24;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

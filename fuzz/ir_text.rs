@@ -1,4 +1,4 @@
-//! Text is refused, or else it prints as text that reads the same.
+//! Fuzzes the parser of the IR. A text must either be refused, or print as text that parses to the same program.
 #![no_main]
 
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ fn round_trip<T: FromStr<Err: Debug> + Display>(text: &str) {
 libfuzzer_sys::fuzz_target!(|text: &str| {
     round_trip::<Program>(text);
     round_trip::<Function>(text);
-    // What a user's file may hold, it may also hold as it is printed, without its sizes and names.
+    // Whatever a user's file may hold must also parse once it is printed, with its named sizes resolved.
     if let Ok((program, _)) = Program::from_source(text, &BTreeMap::from([("hidden", 32)])) {
         assert_eq!(Program::from_source(&program.to_string(), &BTreeMap::new()).unwrap().0, program);
     }

@@ -1,5 +1,5 @@
-//! Any reply can be read in every format of tool calls, its pieces add up to its text, and its message does not depend
-//! on how that text is cut into tokens.
+//! Fuzzes the parser of replies, in every format of tool calls. Any reply must parse, its pieces must add up to its
+//! text, and its message must not depend on how that text is cut into tokens.
 #![no_main]
 
 use std::fs;
@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 const SECTIONS: [&str; 5] = ["calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end"];
 const OUTPUTS: [&str; 4] = ["outputs▁begin", "output▁begin", "output▁end", "outputs▁end"];
 
-/// That of a miniature checkpoint, as if it were of this `model_type` and had these tokens, which its template names.
+/// The tokenizer of a miniature checkpoint, changed to have this `model_type`, these `tokens` and a template that names
+/// them.
 fn tokenizer(case: &str, model_type: &str, tokens: &[String]) -> Tokenizer {
     let (source, dir) =
         (Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data").join(case), tempfile::tempdir().unwrap());

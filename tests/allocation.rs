@@ -9,7 +9,7 @@ use dsc_abi::Limits;
 use dsc_driver::compile::{CompileOptions, compile, numerics};
 use dsc_models::Config;
 use dsc_passes::Passes;
-use dsc_runtime::{Options, Segment, Session, Weights};
+use dsc_runtime::{Segment, Session, SessionOptions, Weights};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -46,7 +46,7 @@ fn steps_allocate_nothing() {
         let executable =
             Arc::new(compile(&program, CompileOptions { target: Target::Cpu, limits, passes: Passes::ALL }).unwrap());
         let weights = Arc::new(Weights::random(&executable.weights, 0, Vec::new()).unwrap());
-        let options = Options { threads: 2, ..Options::new(&executable) };
+        let options = SessionOptions { threads: 2, ..SessionOptions::new(&executable) };
         let mut session = Session::new(executable, weights, options).unwrap();
         let [first, second] = [(); 2].map(|()| session.open().unwrap());
         let segment = |sequence, tokens| Segment { sequence, tokens, outputs: 1 };

@@ -154,7 +154,7 @@ fn read_texts(dir: &Path) -> Result<BTreeMap<&'static str, Vec<u8>>> {
 
 /// The tensors of the bundle at `path`, unverified.
 fn tensors_in(path: &Path) -> Option<Checkpoint> {
-    Checkpoint::open_part(path, Artifact::load_lasting(path).ok()?.1?.start).ok()
+    Checkpoint::open_part(path, Artifact::load_any_version(path).ok()?.1?.start).ok()
 }
 
 fn text_names() -> impl Iterator<Item = &'static str> {

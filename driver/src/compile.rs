@@ -11,7 +11,7 @@ use dsc_codegen::cuda::{self, Nvrtc, Slowdown};
 use dsc_ir::{Encoding, Format, Products, Program};
 use dsc_kernels::Isa;
 use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
-use dsc_models::{Architecture, Formats, Found, Settings};
+use dsc_models::{Architecture, Formats, Settings, StoredAs};
 use dsc_passes::{DebugInfo, Form, InputRounding, Passes, Planned, Tuning};
 use serde::{Deserialize, Serialize};
 
@@ -116,7 +116,7 @@ pub fn numerics(target: Target, settings: &Settings, isa: Isa) -> Numerics {
 
 /// Builds the tensor IR for one step of a model, with these numerics. `found` gives the stored type of each tensor that
 /// is not as the configuration suggests.
-pub fn program(architecture: &Architecture, numerics: Numerics, found: &dyn Fn(&str) -> Option<Found>) -> Program {
+pub fn program(architecture: &Architecture, numerics: Numerics, found: &dyn Fn(&str) -> Option<StoredAs>) -> Program {
     let Numerics { activations: float, int8_inputs: int8, attention, cache, weights } = numerics;
     let rounding = InputRounding { float, int8, splits_head: weights == Some(Encoding::Q8), attention };
     dsc_passes::round_activations(&dsc_models::build(architecture, Formats { cache, weights }, found), rounding)

@@ -17,9 +17,9 @@ pub trait Drafter: Send {
         0
     }
 
-    /// Fills the draft for each of `asks`, which has the same index in `drafts`. Guesses made before a failure still
-    /// count.
-    fn propose(&mut self, session: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Result<()>;
+    /// Fills the draft for each of `requests`, which has the same index in `drafts`. Guesses made before a failure
+    /// still count.
+    fn propose(&mut self, session: &mut Session, requests: &[DraftRequest<'_>], drafts: &mut [Draft]) -> Result<()>;
 
     /// Prepares for a step in which the main model adds so many `rows` to a sequence. `tokens` are the request's prompt
     /// and reply.
@@ -50,8 +50,9 @@ pub trait Drafter: Send {
 }
 
 /// A request for one reply's guesses.
-pub struct Ask<'a> {
-    pub request: RequestId,
+pub struct DraftRequest<'a> {
+    /// The id of the request that the reply answers.
+    pub id: RequestId,
     pub sequence: SequenceId,
     /// The prompt and the reply so far. The main model has read all but the last.
     pub tokens: &'a [u32],

@@ -33,7 +33,7 @@ pub struct Engine {
 
 impl Engine {
     /// Takes over `session`, which must have no open sequence. There is a prefix cache if the session has
-    /// [shared](dsc_runtime::Options::shared) pools.
+    /// [shared](dsc_runtime::SessionOptions::shared) pools.
     pub fn new(session: Session) -> Self {
         Self::with_drafting(session, Drafting::default())
     }

@@ -23,7 +23,7 @@ pub use dsc_abi::PAGE_POSITIONS;
 pub use dsc_runtime::{Logprobs, MAX_TOP_LOGPROBS, TokenLogprob};
 
 pub use crate::draft::{DraftModel, Drafting, native_drafter};
-pub use crate::drafter::{Ask, Draft, Drafter};
+pub use crate::drafter::{Draft, DraftRequest, Drafter};
 pub use crate::engine::Engine;
 pub use crate::error::{Error, Result};
 pub use crate::event::{Completion, Event, FinishReason, RequestId, Round, Update};

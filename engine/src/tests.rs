@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use dsc_abi::executable::{Cache, Executable};
 use dsc_abi::{Limits, Pools};
-use dsc_runtime::{Options, Session, Weights, fixtures};
+use dsc_runtime::{Session, SessionOptions, Weights, fixtures};
 use dsc_text::GenerationConfig;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -32,7 +32,11 @@ impl Bench {
 
     fn with_drafting(caches: &[Cache], pages: usize, drafting: Drafting) -> Self {
         let executable = Executable { caches: caches.to_vec(), limits: LIMITS, ..fixtures::executable() };
-        let options = Options { threads: 1, shared: Some(Pools { pages, snapshots: 8 }), ..Options::new(&executable) };
+        let options = SessionOptions {
+            threads: 1,
+            shared: Some(Pools { pages, snapshots: 8 }),
+            ..SessionOptions::new(&executable)
+        };
         let weights = Weights::random(&executable.weights, 1, Vec::new()).unwrap();
         let session = Session::new(Arc::new(executable), Arc::new(weights), options).unwrap();
         let input = InputProcessor::new(&session, None, GenerationConfig::default(), Vec::new());
@@ -182,7 +186,7 @@ fn a_failure_ends_only_its_own_request() {
     // This processor is that of a model with a larger vocabulary, so only a step finds the prompt bad.
     let executable = Executable { vocabulary: 60, ..fixtures::executable() };
     let weights = Weights::random(&executable.weights, 1, Vec::new()).unwrap();
-    let options = Options::new(&executable);
+    let options = SessionOptions::new(&executable);
     let other = Session::new(Arc::new(executable), Arc::new(weights), options).unwrap();
     bench.input = InputProcessor::new(&other, None, GenerationConfig::default(), Vec::new());
     let bad = bench.submit(&[55; 5], 10);
@@ -236,9 +240,14 @@ fn a_scored_prompt_shares_the_outputs_and_is_not_taken_from_the_cache() {
 struct Coin(ChaCha8Rng);
 
 impl Drafter for Coin {
-    fn propose(&mut self, _: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> dsc_runtime::Result<()> {
-        for (ask, draft) in asks.iter().zip(drafts) {
-            draft.guesses = (0..ask.count + 1).map(|_| [0, 0, 1, 99][self.0.random_range(0..4)]).collect();
+    fn propose(
+        &mut self,
+        _: &mut Session,
+        requests: &[DraftRequest<'_>],
+        drafts: &mut [Draft],
+    ) -> dsc_runtime::Result<()> {
+        for (request, draft) in requests.iter().zip(drafts) {
+            draft.guesses = (0..request.count + 1).map(|_| [0, 0, 1, 99][self.0.random_range(0..4)]).collect();
         }
         Ok(())
     }

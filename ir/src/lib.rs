@@ -42,7 +42,7 @@ pub use dsc_abi::{
     WeightRef,
 };
 pub use function::{Function, Inst, Value};
-pub use op::{Attend, Map, Mask, Op, Pool, Real, Reduction, Repeat, Select, Set, Sets, Split, View};
+pub use op::{Attend, KvSplit, Map, Mask, Op, Pool, Real, Reduction, Repeat, Select, Set, Sets, View};
 pub use products::Products;
 pub use program::{BlockId, Call, Drafter, EntryPoint, Global, GlobalId, Operand, Program, RANK, Source, Vision};
 pub use rounding::Rounding;

@@ -203,10 +203,10 @@ pub struct Attend {
     pub scale: Real,
     pub value_width: usize,
     pub products: Products,
-    pub split: Option<Split>,
+    pub split: Option<KvSplit>,
     /// A split whose parts one work item computes in turn and then combines. It changes only the order of the sums, so
     /// that they match those of an attention with the same `split` followed by its combination.
-    pub joined: Option<Split>,
+    pub joined: Option<KvSplit>,
 }
 
 impl Attend {
@@ -222,7 +222,7 @@ impl Attend {
 /// The result is `[groups · parts, heads / groups, value_width + 1]`: the mean of the values, then the logarithm of the
 /// softmax denominator. A part with no position gives zeros and `f32::MIN`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Split {
+pub struct KvSplit {
     pub parts: usize,
     pub span: usize,
 }

@@ -22,7 +22,7 @@ pub mod manifest;
 pub mod text_file;
 
 pub use architecture::{Architecture, drafter, tensors, tower};
-pub use builder::{Formats, Found};
+pub use builder::{Formats, StoredAs};
 pub use config::Config;
 pub use keys::ConfigError;
 pub use manifest::{Manifest, ManifestError, Settings, Source, builtin};
@@ -33,6 +33,6 @@ use dsc_ir::Program;
 /// [vision tower](Architecture::with_tower) that it has been given.
 ///
 /// `found` says how the checkpoint stores a tensor. Where it does not know, the configuration decides.
-pub fn build(architecture: &Architecture, formats: Formats, found: &dyn Fn(&str) -> Option<Found>) -> Program {
+pub fn build(architecture: &Architecture, formats: Formats, found: &dyn Fn(&str) -> Option<StoredAs>) -> Program {
     architecture.network.build(builder::ModelBuilder::new(architecture, formats, found))
 }

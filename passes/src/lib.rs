@@ -267,7 +267,7 @@ fn workloads(
             }
         };
         steps.extend(sizes.into_iter().map(|rows| {
-            let workload = Workload { entry, groups: program.layout.dp, ..Workload::new(rows, limits) };
+            let workload = Workload { entry, replicas: program.layout.dp, ..Workload::new(rows, limits) };
             // Where every row may be an output, picking rows out early only costs launches.
             let program = if passes.skip && workload.outputs < rows { &pruned } else { &alone };
             (placer.place(program, &workload), workload)

@@ -12,22 +12,24 @@ pub struct Target {
     pub workers: usize,
     pub launch_seconds: f64,
     pub bytes_per_second: f64,
-    /// The rate of those multiply-adds in matmuls and attention whose cost is one.
+    /// The peak rate of multiply-adds in matmuls and attention. [`ProductCosts`] are relative to it.
     pub multiply_adds_per_second: f64,
     pub product_costs: ProductCosts,
     /// The rate of operations in element-wise code.
     pub maps_per_second: f64,
     /// Whether a worker that takes several tiles of one block computes the block's prologue only once.
     pub keeps_prologue: bool,
-    /// What only a GPU has. Its kernels are cut finer than the sizes below, where those would leave workers idle.
+    /// The figures that only a GPU has. A GPU's kernels are cut finer than the sizes below, where those would leave
+    /// workers idle.
     pub gpu: Option<Gpu>,
     /// The most rows in a work item of a row kernel.
     pub row_kernel_rows: usize,
-    /// The most parts of split-KV attention. Each costs the combination another pass over the result.
+    /// The most parts of split-KV attention. Each adds a pass over the result to the kernel that combines them.
     pub attention_parts: usize,
-    /// The same for invariant plans. All of those split alike, so prefill pays for what decode gains.
+    /// The most parts of split-KV attention in invariant plans. All of those split alike, so prefill pays for what
+    /// decode gains.
     pub invariant_attention_parts: usize,
-    /// Positions in a page of a KV cache.
+    /// The number of positions in a page of a KV cache.
     pub page_positions: usize,
     /// The most rows that are multiplied with one tile of weights.
     pub block_rows: usize,
@@ -41,18 +43,18 @@ pub struct Target {
     pub host: Option<Box<Host>>,
 }
 
-/// What a multiply-add costs, by the format of its activations. Numerics round those to what the instruction set
-/// multiplies best, so a plan is priced for the instructions that it will run on.
+/// The relative cost of a multiply-add, by the format of its activations. Numerics round those to what the instruction
+/// set multiplies best, so a plan is priced for the instructions that it will run on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ProductCosts {
     pub f32: f64,
     pub bf16: f64,
     pub int8: f64,
-    /// Attention whose products are in f32.
+    /// The cost in attention whose products are in f32.
     pub attention_f32: f64,
-    /// Attention whose products are in f16 or int16.
+    /// The cost in attention whose products are in f16 or int16.
     pub attention_narrow: f64,
-    /// Decoding one encoded weight to a float, which is done once for each block of rows.
+    /// The cost of decoding one encoded weight to a float, which is done once for each block of rows.
     pub decoding: f64,
 }
 
@@ -65,7 +67,7 @@ impl ProductCosts {
     }
 }
 
-/// What the cost model knows of a GPU besides.
+/// The further figures that the cost model needs for a GPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gpu {
     /// The size of the cache that all workers share.
@@ -79,7 +81,7 @@ pub struct Gpu {
     pub latency_seconds: f64,
     /// The most workers among which the back end divides the KV cache of one work item.
     pub attention_workers: usize,
-    /// The most queries that go over the keys together, however narrow they are.
+    /// The most queries that share one pass over the keys, however narrow they are.
     pub attention_queries: usize,
     pub latents: Option<Latents>,
     /// Whether the matmuls of one row with several matrices wait for their first weights only once.
@@ -88,7 +90,7 @@ pub struct Gpu {
     pub splits_depth: bool,
 }
 
-/// The attention for which a GPU has a form of its own, whose values are the starts of wide keys.
+/// The shapes of absorbed MLA for which a GPU has a special template. Each value is the start of its wide key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Latents {
     pub key_widths: [usize; 2],
@@ -112,7 +114,7 @@ pub struct Host {
 }
 
 impl Target {
-    /// This target, as it is with these optimisations turned off.
+    /// A copy of this target with the optimisations in `off` turned off.
     pub(crate) fn without(&self, off: Switches) -> Self {
         let reduced = |gpu: Gpu| Gpu {
             attention_workers: if off.has(Switch::SplitKv) { 1 } else { gpu.attention_workers },
@@ -124,8 +126,8 @@ impl Target {
         Self { gpu: self.gpu.map(reduced), ..self.clone() }
     }
 
-    /// How many heads of an attention stay in one tile, of the `heads` that share their keys. On a GPU, those that a
-    /// worker cannot hold at once would each need another pass over the keys, and so may as well have another worker.
+    /// How many of the `heads` that share their keys stay in one tile of attention. On a GPU, heads that a worker
+    /// cannot hold at once would need another pass over the keys, and so may as well have another worker.
     pub(crate) fn heads_together(&self, mut heads: usize, key_width: usize, value_width: usize) -> usize {
         let is_crowded = |heads: usize| 4 * heads * (key_width + value_width) > self.attention_bytes;
         while self.gpu.is_some() && is_crowded(heads) && heads.is_multiple_of(2) {
@@ -134,8 +136,8 @@ impl Target {
         heads
     }
 
-    /// How many queries a work item of attention should hold, of up to `all` in a step. A GPU holds twice as many of
-    /// those that it takes as one term.
+    /// How many queries a work item of attention should hold, of up to `all` in a step. A GPU holds twice as many if
+    /// their products are in f16.
     pub(crate) fn queries_together(&self, [key, value]: [usize; 2], products: Products, all: usize) -> usize {
         let fitting = self.attention_bytes / (4 * (key + value));
         match self.gpu {
@@ -163,15 +165,15 @@ pub(crate) struct Workload {
     pub(crate) rows: usize,
     pub(crate) outputs: usize,
     pub(crate) sequences: usize,
-    /// Positions that each sequence has cached already.
+    /// The number of positions that each sequence has cached already.
     pub(crate) depth: usize,
     /// The number of data-parallel replicas, each of which has such a step.
-    pub(crate) groups: usize,
+    pub(crate) replicas: usize,
 }
 
 impl Workload {
-    /// The context length that attention is planned for. With much less it is too cheap to matter, and more changes no
-    /// choice.
+    /// The context length that attention is planned for. In a much shorter context attention is too cheap to matter,
+    /// and a longer one changes no choice.
     const TYPICAL_DEPTH: usize = 2048;
 
     pub(crate) fn new(rows: usize, limits: Limits) -> Self {
@@ -181,7 +183,7 @@ impl Workload {
             outputs: limits.max_outputs.min(rows),
             sequences: limits.max_batch.min(rows),
             depth: limits.max_context.saturating_sub(rows).min(Self::TYPICAL_DEPTH),
-            groups: 1,
+            replicas: 1,
         }
     }
 
@@ -192,18 +194,18 @@ impl Workload {
                 TokenDim::Tokens | TokenDim::Long(_) | TokenDim::Reach(_) => self.rows,
                 TokenDim::Outputs => self.outputs,
                 TokenDim::Short(limit) => self.rows.min(self.sequences * limit.saturating_sub(1)).max(1),
-                TokenDim::Pooled(_) => self.groups * self.capacity(rows.dim.own().into()),
+                TokenDim::Pooled(_) => self.replicas * self.capacity(rows.dim.own().into()),
             }
     }
 
     /// The sequences in `dim` during the typical step, as pairs of how many there are and how many rows each has.
     /// Every token counts as within reach, as those of a prompt's last chunks are.
     pub(crate) fn runs(&self, dim: TokenDim) -> impl Iterator<Item = (usize, usize)> {
-        let (groups, dim) = (if dim == dim.own() { 1 } else { self.groups }, dim.own());
+        let (replicas, dim) = (if dim == dim.own() { 1 } else { self.replicas }, dim.own());
         let others = self.sequences - 1;
         let chunk =
             if dim == TokenDim::Outputs { self.outputs.saturating_sub(others).max(1) } else { self.rows - others };
-        [(groups, chunk), (groups * others, 1)].into_iter().filter(move |&(count, len)| match dim {
+        [(replicas, chunk), (replicas * others, 1)].into_iter().filter(move |&(count, len)| match dim {
             TokenDim::Tokens | TokenDim::Outputs | TokenDim::Reach(_) | TokenDim::Pooled(_) => count > 0,
             TokenDim::Long(least) => count > 0 && len >= least,
             TokenDim::Short(limit) => count > 0 && len < limit,

@@ -11,7 +11,7 @@ use crate::comm::{Connection, LocalRank};
 use crate::error::Result;
 use crate::experts::ExpertStatistics;
 use crate::kv::{KvCacheManager, Move};
-use crate::options::Options;
+use crate::options::SessionOptions;
 use crate::sampling::{Samples, Sampling};
 use crate::tables::Tables;
 use crate::threads::SharedTeam;
@@ -23,7 +23,7 @@ use crate::weights::Weights;
 pub(crate) struct Setup<'a> {
     pub(crate) executable: &'a Arc<Executable>,
     pub(crate) weights: &'a Arc<Weights>,
-    pub(crate) options: &'a Options,
+    pub(crate) options: &'a SessionOptions,
     pub(crate) kv_manager: &'a KvCacheManager,
     pub(crate) tables: &'a Tables,
     pub(crate) local: LocalRank,

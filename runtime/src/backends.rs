@@ -9,10 +9,10 @@ use crate::cuda::{self, CudaBackend};
 use crate::error::{Error, Result};
 use crate::footprint::Footprint;
 use crate::host;
-use crate::options::Options;
+use crate::options::SessionOptions;
 
 /// Refuses what the executable or this machine does not allow. A GPU is checked when it is opened.
-pub(crate) fn check(executable: &Executable, options: &Options) -> Result<()> {
+pub(crate) fn check(executable: &Executable, options: &SessionOptions) -> Result<()> {
     options.check(executable)?;
     let Code::Cpu(_) = executable.code else { return Ok(()) };
     let needed = cpu::footprint(executable, options.limits, options.pools(), options.threads);

@@ -5,7 +5,7 @@ use dsc_abi::{PAGE_POSITIONS, Side};
 
 use crate::error::Result;
 use crate::kv::{KvCacheManager, Move, SequenceId};
-use crate::options::Options;
+use crate::options::SessionOptions;
 use crate::region::{Paging, Region};
 use crate::tables::{Step, Tables};
 
@@ -17,7 +17,7 @@ pub(crate) struct Buffers {
 }
 
 impl Buffers {
-    pub(crate) fn new(executable: &Executable, options: &Options) -> Result<Self> {
+    pub(crate) fn new(executable: &Executable, options: &SessionOptions) -> Result<Self> {
         let pool = |&cache| Region::new(options.limits.pool_bytes(options.pools(), cache), Paging::Small, "a cache");
         Ok(Self {
             arena: Region::new(executable.arena_bytes, Paging::Huge, "the arena")?,
@@ -26,7 +26,7 @@ impl Buffers {
     }
 
     /// Allocates the buffers of a GPU's host, which has an arena, and the KV caches of any layers that it runs.
-    pub(crate) fn of_host(executable: &Executable, options: &Options) -> Result<Self> {
+    pub(crate) fn of_host(executable: &Executable, options: &SessionOptions) -> Result<Self> {
         let pool = |(&cache, home): (&Cache, Home)| {
             let bytes = if home.has(Side::Host) { options.limits.pool_bytes(options.pools(), cache) } else { 0 };
             Region::new(bytes, Paging::Small, "a cache")

@@ -13,7 +13,7 @@ use crate::topology::Topology;
 
 /// The settings with which a [`crate::Session`] runs its executable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Options {
+pub struct SessionOptions {
     /// The number of threads for each rank, from 1 to 1024. The thread that calls for a step is one of them.
     pub threads: usize,
     /// The instruction set of the primitives.
@@ -32,7 +32,7 @@ pub struct Options {
     pub show_progress: bool,
 }
 
-impl Options {
+impl SessionOptions {
     /// The default options: an equal share of the cores, the best instruction set, and the limits that the executable
     /// was compiled for.
     pub fn new(executable: &Executable) -> Self {

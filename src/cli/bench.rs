@@ -7,7 +7,7 @@ use dsc_driver::load::{Instance, start};
 use dsc_models::manifest::Count;
 use dsc_runtime::{ExpertStatistics, PoolStatistics};
 use dsc_tools::figures::Figures;
-use dsc_tools::machine::Limits;
+use dsc_tools::machine::Roofline;
 use dsc_tools::measure::{Phase, RoundCosts, Runner, bytes_per_token, median};
 use dsc_tools::profile::{KernelProfile, Profile};
 use dsc_tools::workbench::{Choice, Shape};
@@ -132,8 +132,9 @@ pub(super) fn main(args: Args) -> Outcome {
 
     // Rates of one rank would say little about a machine that several share.
     let ranks = executable.layout.ranks();
-    let limits = (ranks == 1).then(|| Limits::measure(executable, threads)).flatten();
-    let (bandwidth, peak) = (limits.as_ref().map(|limits| limits.bandwidth), limits.as_ref().map(Limits::peak));
+    let roofline = (ranks == 1).then(|| Roofline::measure(executable, threads)).flatten();
+    let (bandwidth, peak) =
+        (roofline.as_ref().map(|roofline| roofline.bandwidth), roofline.as_ref().map(Roofline::peak));
     let prefill_plan = &executable.plans[executable.plan_for(prompt_tokens.min(chunk))];
     let operations = prefill.map(|speed| speed * prefill_plan.operations as f64 / prefill_plan.max_rows as f64);
     // A round of drafting reads the weights once for several tokens.
@@ -153,7 +154,7 @@ pub(super) fn main(args: Args) -> Outcome {
             "decode_share_of_bandwidth": traffic.zip(bandwidth).map(|(used, bandwidth)| used / bandwidth),
             "peak_operations_per_s": peak,
             "read_bytes_per_s": bandwidth,
-            "profile": timing.profile.then(|| profile_json(&profiles, limits.as_ref(), is_simulated)),
+            "profile": timing.profile.then(|| profile_json(&profiles, roofline.as_ref(), is_simulated)),
             "profile_steps": timing.profile.then(|| steps_json(&profiles)),
             "draft": rounds,
             "experts": experts,
@@ -182,7 +183,7 @@ pub(super) fn main(args: Args) -> Outcome {
         details
     };
     let kernels: String =
-        profiles.iter().map(|(phase, kernels)| profile_table(*phase, kernels, limits.as_ref())).collect();
+        profiles.iter().map(|(phase, kernels)| profile_table(*phase, kernels, roofline.as_ref())).collect();
     print(format_args!(
         "{} on {device}{details}\n{rows}{}{}{kernels}",
         model.name(),
@@ -224,11 +225,12 @@ fn measure(runner: &mut Runner, phases: [(Phase, usize); 2], chunk: usize, round
     Ok([prefill, decode].map(median))
 }
 
-pub(super) fn profile_json(profiles: &[(Phase, Profile)], limits: Option<&Limits>, is_simulated: bool) -> Value {
+pub(super) fn profile_json(profiles: &[(Phase, Profile)], roofline: Option<&Roofline>, is_simulated: bool) -> Value {
     let kernel = |profile: &KernelProfile| {
         let mut entry = json!(profile);
         entry["seconds"] = json!((!is_simulated).then_some(profile.seconds));
-        entry["share_of_limit"] = json!(limits.map(|limits| limits.least_seconds(&profile.figures) / profile.seconds));
+        entry["share_of_limit"] =
+            json!(roofline.map(|roofline| roofline.least_seconds(&profile.figures) / profile.seconds));
         entry
     };
     profiles.iter().map(|(phase, it)| (phase.to_string(), it.kernels.iter().map(kernel).collect::<Value>())).collect()
@@ -238,7 +240,7 @@ pub(super) fn steps_json(profiles: &[(Phase, Profile)]) -> Value {
     profiles.iter().map(|(phase, profile)| (phase.to_string(), json!(profile.steps))).collect()
 }
 
-pub(super) fn profile_table(phase: Phase, Profile { kernels, .. }: &Profile, limits: Option<&Limits>) -> String {
+pub(super) fn profile_table(phase: Phase, Profile { kernels, .. }: &Profile, roofline: Option<&Roofline>) -> String {
     let total: f64 = kernels.iter().map(|profile| profile.seconds).sum();
     let mut rows = vec![row![phase, "ms", "of time", "read", "GB/s", "Gop/s", "of limit"]];
     for profile @ KernelProfile { kernel, seconds, figures: Figures { bytes, operations, .. }, .. } in kernels {
@@ -247,7 +249,7 @@ pub(super) fn profile_table(phase: Phase, Profile { kernels, .. }: &Profile, lim
         if *bytes > 0.0 || *operations > 0.0 {
             let [read, work] = [bytes, operations].map(|amount| format!("{:.1}", amount / seconds / 1e9));
             row.extend(row![DecimalBytes(*bytes as u64), read, work]);
-            row.extend(limits.map(|limits| percent(limits.least_seconds(&profile.figures), *seconds)));
+            row.extend(roofline.map(|roofline| percent(roofline.least_seconds(&profile.figures), *seconds)));
         }
         rows.push(row);
     }

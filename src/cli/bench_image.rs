@@ -6,7 +6,7 @@ use dsc::{Error, Target};
 use dsc_abi::vision::Grid;
 use dsc_driver::load::{Instance, start};
 use dsc_driver::{Model, is_simulator};
-use dsc_tools::machine::Limits;
+use dsc_tools::machine::Roofline;
 use dsc_tools::measure::{Phase, median};
 use dsc_tools::noise::Noise;
 use dsc_tools::profile::Profile;
@@ -59,8 +59,9 @@ pub(super) fn main(
     drop(session);
 
     let is_simulated = is_simulator(&device);
-    let (seconds, limits) = (median(times).filter(|_| !is_simulated), Limits::measure(compiled.executable(), threads));
-    let (rate, peak) = (seconds.map(|seconds| operations / seconds), limits.as_ref().map(Limits::float_peak));
+    let (seconds, roofline) =
+        (median(times).filter(|_| !is_simulated), Roofline::measure(compiled.executable(), threads));
+    let (rate, peak) = (seconds.map(|seconds| operations / seconds), roofline.as_ref().map(Roofline::float_peak));
     let (patches, tokens) = (image.patches.count(), tower.cells(image.patches).span_len());
     if as_json {
         return print_json(&json!({
@@ -73,7 +74,7 @@ pub(super) fn main(
             "threads": threads,
             "isa": (compiled.target() == Target::Cpu).then(|| isa.to_string()),
             "device": device,
-            "profile": profile.as_ref().map(|profile| profile_json(profile, limits.as_ref(), is_simulated)),
+            "profile": profile.as_ref().map(|profile| profile_json(profile, roofline.as_ref(), is_simulated)),
             "profile_steps": profile.as_ref().map(|profile| steps_json(profile)),
             "note": is_simulated.then_some(NO_SPEED),
         }));
@@ -89,6 +90,6 @@ pub(super) fn main(
         if compiled.target() == Target::Cpu { format!(", {}", counted(threads, "thread")) } else { String::new() },
         rate / 1e9,
         share.unwrap_or_default(),
-        profile.map(|[(phase, profile)]| profile_table(phase, &profile, limits.as_ref())).unwrap_or_default()
+        profile.map(|[(phase, profile)]| profile_table(phase, &profile, roofline.as_ref())).unwrap_or_default()
     ))
 }

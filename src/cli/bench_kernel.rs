@@ -2,7 +2,7 @@
 
 use dsc::{Options, Target, Workload};
 use dsc_driver::{Model, is_simulator};
-use dsc_tools::machine::Limits;
+use dsc_tools::machine::Roofline;
 use dsc_tools::tune::describe;
 use dsc_tools::workbench::{Choice, Rig, Shape, Subject, Timing};
 use indicatif::DecimalBytes;
@@ -12,7 +12,8 @@ use super::Outcome;
 use super::bench::NO_SPEED;
 use super::output::{counted, print, print_json, row, table};
 
-/// The options of a model that is to take steps of these `shapes`. Its kernels are otherwise those that `dsc plan` lists.
+/// The options of a model that is to take steps of these `shapes`. Its kernels are otherwise those that `dsc plan`
+/// lists.
 pub(super) fn options_for(shapes: &[Shape]) -> Options {
     let most = |size: fn(&Shape) -> usize| shapes.iter().map(size).max().unwrap_or(1);
     let (sequences, tokens) = (most(|shape| shape.batch), most(|shape| shape.depth + shape.tokens));
@@ -29,8 +30,8 @@ pub(super) fn main(model: &Model, choice: &Choice, shapes: &[Shape], as_json: bo
     let (timings, device) = (rig.time_each(shapes)?, rig.device_name().unwrap_or_else(|| model.target().to_string()));
     // The rig's threads have to be gone before the machine is measured.
     drop(rig);
-    let (limits, note) = (Limits::of(model.target(), threads), is_simulator(&device).then_some(NO_SPEED));
-    let roof = |timing: &Timing| limits.map(|it| it.roofline(&timing.figures));
+    let (limits, note) = (Roofline::of(model.target(), threads), is_simulator(&device).then_some(NO_SPEED));
+    let roof = |timing: &Timing| limits.map(|it| it.bound(&timing.figures));
     let share = |timing: &Timing| roof(timing).zip(timing.samples).map(|((least, _), samples)| least / samples.median);
     if as_json {
         let kernel = |shape: &Shape, timing: &Timing| {

@@ -10,7 +10,7 @@ use dsc_models::manifest::Count;
 use dsc_runtime::cuda::device_name;
 use dsc_tools::ensure_single_rank;
 use dsc_tools::sweep_file::SweepFile;
-use dsc_tools::tune::{Entry, Gain, Ranking, Sweep, Verdict, rank, tune};
+use dsc_tools::tune::{CandidateResult, Gain, Ranking, Sweep, Verdict, rank, tune};
 use dsc_tools::workbench::Shape;
 use serde_json::json;
 
@@ -60,10 +60,10 @@ pub(super) fn main(args: Args) -> Outcome {
         Sweep { budget, kernel: args.kernel, depth: args.depth.map(|depth| depth as usize), batch: args.batch.get() };
     let model = args.model.open(sharing_the_gpu(Options { workload: sweep.workload(), ..Options::default() }))?;
     ensure_single_rank(&model, "tuning")?;
-    let mut csv = args.sweep_out.as_deref().map(|path| SweepFile::open(path, &Entry::COLUMNS)).transpose()?;
+    let mut csv = args.sweep_out.as_deref().map(|path| SweepFile::open(path, &CandidateResult::COLUMNS)).transpose()?;
 
     let mut candidates = 0;
-    let mut progress = |entries: &[Entry]| {
+    let mut progress = |entries: &[CandidateResult]| {
         let Some(first) = entries.first() else { return Ok(()) };
         let (elapsed, winners) =
             (start.elapsed().as_secs(), entries.iter().filter(|entry| entry.verdict == Verdict::Faster));
@@ -73,11 +73,11 @@ pub(super) fn main(args: Args) -> Outcome {
             first.phase,
             counted(entries.len(), "candidate")
         ));
-        for entry @ Entry { name, seconds: [before, after], .. } in winners {
+        for entry @ CandidateResult { name, seconds: [before, after], .. } in winners {
             status(format_args!("      {name}: {} takes {:.0}% less", entry.choice(), 100.0 * (1.0 - after / before)));
         }
         candidates += entries.len();
-        csv.as_mut().map_or(Ok(()), |csv| csv.add(&Vec::from_iter(entries.iter().map(Entry::row))))
+        csv.as_mut().map_or(Ok(()), |csv| csv.add(&Vec::from_iter(entries.iter().map(CandidateResult::row))))
     };
     if let Err(problem) = ensure_device(&model) {
         status(format_args!("nothing will be timed: {problem}"));
@@ -123,7 +123,7 @@ fn print_ranking(Ranking { entries, is_complete }: &Ranking, as_json: bool) -> O
     let kept = &entries[..entries.partition_point(|entry| entry.verdict == Verdict::NotTimed)];
     let (candidates, dropped) = (entries.len(), entries.len() - kept.len());
     if as_json {
-        let one = |Entry { phase, key, name, candidate, seconds: [before, after], .. }: &Entry| {
+        let one = |CandidateResult { phase, key, name, candidate, seconds: [before, after], .. }: &CandidateResult| {
             let (key, candidate) = (key.to_string(), candidate.to_string());
             json!({"phase": phase, "key": key, "kernel": name, "candidate": candidate, "predicted_ratio": after / before})
         };
@@ -131,9 +131,11 @@ fn print_ranking(Ranking { entries, is_complete }: &Ranking, as_json: bool) -> O
         return print_json(&json!({"timed": false, "candidates": candidates, "dropped": dropped, "ranking": ranking}));
     }
     let mut rows = vec![row!["phase", "block or kernel", "candidate", "predicted time"]];
-    rows.extend(kept.iter().take(SHOWN).map(|entry @ Entry { phase, name, seconds: [before, after], .. }| {
-        row![phase, name, entry.choice(), format!("{:+.1}%", 100.0 * (after / before - 1.0))]
-    }));
+    rows.extend(kept.iter().take(SHOWN).map(
+        |entry @ CandidateResult { phase, name, seconds: [before, after], .. }| {
+            row![phase, name, entry.choice(), format!("{:+.1}%", 100.0 * (after / before - 1.0))]
+        },
+    ));
     let left = if *is_complete { "none is left" } else { "a larger --budget would reach more" };
     let candidates = counted(candidates, "candidate");
     print(format_args!(

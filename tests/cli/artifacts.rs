@@ -1,4 +1,4 @@
-//! `.dsc` files: how they are made, how they find their weights, and what they refuse.
+//! Tests `.dsc` files: how they are made, how they find their weights, and what they refuse.
 
 use std::fs;
 

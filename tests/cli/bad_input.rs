@@ -1,4 +1,4 @@
-//! Each bad input ends with status 1, and a message that names the file or value and what to do.
+//! Tests that each bad input ends with status 1, and with a message that names the file or value and says what to do.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! What can be wrong with a DeepSeek-V4.1 checkpoint or its prompt is named before anything is compiled.
+//! Tests that faults in a DeepSeek-V4.1 checkpoint or its prompt are reported before anything is compiled.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use crate::sandbox::{SHORT, Sandbox, Tensor};
 
 const CASE: &str = "v41-engram";
 
-/// `run` fails with `words`, and has put nothing in the compile cache.
+/// Asserts that `run` fails with `words`, and has put nothing in the compile cache.
 #[track_caller]
 fn assert_refused(sandbox: &Sandbox, flags: &str, words: &[&str]) {
     sandbox.dsc(&format!("run {CASE} {flags}")).failed(words);

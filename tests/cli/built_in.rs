@@ -1,4 +1,4 @@
-//! Built-in definitions as the start of a user's own. The sandbox has no network.
+//! Tests definitions that start from a built-in one. The sandbox has no network.
 
 use dsc_models::builtin;
 

@@ -1,4 +1,4 @@
-//! The compile cache.
+//! Tests the compile cache: when an artifact is reused, and when it is made again.
 
 use std::os::unix::fs::MetadataExt;
 

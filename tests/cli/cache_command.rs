@@ -1,4 +1,4 @@
-//! `dsc cache`.
+//! Tests `dsc cache`, which lists and removes what dsc keeps between runs.
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;

@@ -1,4 +1,4 @@
-//! Holds a run of the binary to the answers of a miniature checkpoint.
+//! Helpers that compare a run of the binary with the expected answers of a miniature checkpoint.
 
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
@@ -11,7 +11,8 @@ impl Sandbox {
         dsc_ir::Format::F32.decode(SafeTensors::deserialize(&self.read(file)).unwrap().tensor("logits").unwrap().data())
     }
 
-    /// `run` is given the flags that ask for the logits of the case `name`, and for up to so many `tokens` of its reply.
+    /// Asserts that `run` gives the expected logits and reply of the case `name`. It is passed the flags that ask for
+    /// those logits, and for up to so many `tokens`.
     #[track_caller]
     pub(crate) fn assert_conforms(&self, name: &str, tokens: usize, run: impl FnOnce(&str) -> Done) {
         let case: Value = serde_json::from_slice(&self.read(&format!("{name}/case.json"))).unwrap();

@@ -1,4 +1,4 @@
-//! `check` on odd shapes, `check --depth` and `check --accumulated`.
+//! Tests `dsc check` on odd shapes, with `--depth` and with `--accumulated`.
 
 use serde_json::Value;
 

@@ -1,4 +1,4 @@
-//! `models`, `plan`, `compile --emit`, `bench` and `check`, and wrong usage.
+//! Tests `models`, `plan`, `compile --emit`, `bench` and `check`, and the errors for wrong usage.
 
 use crate::sandbox::Sandbox;
 

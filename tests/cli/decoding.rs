@@ -1,4 +1,4 @@
-//! What `generation_config.json` asks of decoding is done, or else warned of.
+//! Tests that each decoding setting in `generation_config.json` is either applied or warned of.
 
 use safetensors::SafeTensors;
 use serde_json::{Value, json};

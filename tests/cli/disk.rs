@@ -1,4 +1,4 @@
-//! Experts that are read from disk as they are chosen.
+//! Tests models whose experts are read from disk as they are chosen.
 
 use dsc::settings::Device;
 use dsc::{Options, Settings};

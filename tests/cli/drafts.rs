@@ -1,4 +1,4 @@
-//! Holds a run of the binary to the drafts of a miniature checkpoint.
+//! Helpers that compare a run of the binary with the expected drafts of a miniature checkpoint.
 
 use dsc_ir::Format;
 use safetensors::{Dtype, SafeTensors};
@@ -22,7 +22,8 @@ impl Sandbox {
         }
     }
 
-    /// `run` is given the flags that ask the case `name` for so many `tokens`, with so many `guesses` a round.
+    /// Asserts that `run` gives the expected drafts of the case `name`. It is passed the flags that ask for so many
+    /// `tokens`, with so many `guesses` in a round.
     #[track_caller]
     pub(crate) fn assert_drafts_conform(
         &self,

@@ -1,4 +1,4 @@
-//! `dsc explain`: the facts in a report, what a browser makes of them, and what the command refuses.
+//! Tests `dsc explain`: the facts in a report, what a browser makes of them, and what the command refuses.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -8,15 +8,15 @@ use serde_json::{Value, json};
 
 use crate::sandbox::{Done, LLAMA_ARCHITECTURE, Sandbox};
 
-/// Two plans, which keeps it quick.
+/// Flags that leave only two plans, which keeps the tests quick.
 const SMALL: &str = "--prefill-chunk 16";
 const BENCH: &str = "--profile --json --prompt-tokens 20 --gen-tokens 2 --repeat 1 --threads 1";
 
 /// A name that, read as markup, would end the script that holds it, add an element, and fetch a file.
 const HOSTILE: &str = "</script><img src=fetched.png>&amp;<!--<script>\"'";
 
-/// Goes before the page's own scripts. It follows each link to a plan, a view, a block and a form, and then adds
-/// what it saw to the document.
+/// A script that is put before the page's own. It follows each link to a plan, a view, a block and a form, and then
+/// adds what it saw to the document.
 const READER: &str = r#"<script>
 const problems = [];
 addEventListener("error", (event) => problems.push(event.message));
@@ -87,7 +87,7 @@ fn page(sandbox: &Sandbox) -> String {
     String::from_utf8(sandbox.read("report.html")).unwrap()
 }
 
-/// What the report on `model`, with any flags after it, draws from.
+/// The data that the report on `model` is drawn from. Flags may follow the model's name.
 fn facts(sandbox: &Sandbox, model: &str) -> Value {
     sandbox.dsc(&format!("explain {model}")).succeeded();
     embedded_facts(sandbox)
@@ -109,7 +109,7 @@ fn work(kernel: &Value) -> Value {
     json!({"calls": kernel["calls"], "bytes": kernel["bytes"], "operations": kernel["operations"]})
 }
 
-/// Kernels and Measured give the work that `bench` does, whose decode took two steps.
+/// Asserts that the views Kernels and Measured show the same work as `bench`, whose decode took two steps.
 #[track_caller]
 fn assert_views_agree(facts: &Value, bench: &Value) {
     let phase = &facts["measured"]["phases"][0];
@@ -126,7 +126,7 @@ fn assert_views_agree(facts: &Value, bench: &Value) {
     }
 }
 
-/// What [`READER`] sees of the report in Chromium.
+/// Opens the report in Chromium, and returns what [`READER`] sees.
 fn browse(sandbox: &Sandbox) -> Value {
     sandbox.write("read.html", page(sandbox).replacen("<head>", &format!("<head>{READER}"), 1));
     let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
@@ -134,7 +134,7 @@ fn browse(sandbox: &Sandbox) -> Value {
                  --virtual-time-budget=60000 --dump-dom";
     let is_root = fs::metadata(sandbox.path("read.html")).unwrap().uid() == 0;
     let mut chromium = Command::new("chromium");
-    // Its own sandbox refuses to start for root.
+    // Chromium's own sandbox refuses to start for root.
     chromium.args(flags.split_whitespace()).args(is_root.then_some("--no-sandbox"));
     chromium.arg(format!("--user-data-dir={}", sandbox.path("chromium").display())).arg(sandbox.path("read.html"));
     let child = chromium.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().expect("this needs chromium on PATH");
@@ -289,7 +289,7 @@ fn a_profile_that_is_malformed_or_of_another_model_is_refused() {
         explain("model.toml").failed(&["p.json", cause]);
     }
     sandbox.write("p.json", bench.to_string());
-    // It has the same kernels.
+    // This model has the same kernels, and differs only in how often it calls them.
     explain("deeper.toml").failed(&["a profile of another model", "has 6 calls, and in this model 8"]);
     assert!(sandbox.list("").iter().all(|name| !name.ends_with(".html") && !name.ends_with(".partial")));
 

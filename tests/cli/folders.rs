@@ -1,4 +1,4 @@
-//! Checkpoint folders as downloads, caches and other tools leave them.
+//! Tests checkpoint folders in the states that downloads, caches and other tools leave them in.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};

@@ -1,4 +1,4 @@
-//! Checkpoints that other tools have quantised, rearranged or adapted. Each is refused by name, whatever marks it.
+//! Tests that checkpoints which other tools have quantised, rearranged or adapted are refused, with the cause named.
 
 use safetensors::Dtype;
 use serde_json::json;

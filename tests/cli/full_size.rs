@@ -1,4 +1,4 @@
-//! DeepSeek-V4.1-Flash at its real size: every tensor's header, in files that are almost all holes.
+//! Tests DeepSeek-V4.1-Flash at its real size, with every tensor's header in sparse files that are almost all holes.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
@@ -88,7 +88,7 @@ impl Hollow {
     }
 }
 
-/// No two of its tokens fold together, so each is its own folded id.
+/// A tokenizer in which no two tokens fold together, so each is its own folded id.
 fn tokenizer() -> Value {
     let vocab: Map<_, _> = (0..FOLDED_VOCABULARY).map(|id| (format!("t{id}"), id.into())).collect();
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});

@@ -1,4 +1,4 @@
-//! What a checkpoint holds wins over what is assumed of it, and nothing in it is passed over in silence.
+//! Tests that a checkpoint's contents override dsc's assumptions, and that nothing in it is silently ignored.
 
 use safetensors::Dtype;
 use serde_json::json;

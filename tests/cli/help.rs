@@ -1,4 +1,4 @@
-//! `--help`, `--version`, completions and colour.
+//! Tests `--help`, `--version`, shell completions and colour.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -61,7 +61,7 @@ fn each_shell_gets_completions_and_those_of_bash_work() {
     }
 }
 
-/// All that a command writes to a terminal. Its input is a pipe that holds one line.
+/// Runs a command on a pseudo-terminal, and returns all that it writes there. Its input is a pipe that holds one line.
 fn on_a_terminal(mut command: Command) -> String {
     let (mut screen, mut terminal) = (0, 0);
     // SAFETY: the two results have places, and the other arguments may be null.
@@ -72,10 +72,10 @@ fn on_a_terminal(mut command: Command) -> String {
         command.env("TERM", "xterm").stdout(terminal.try_clone().unwrap()).stderr(terminal).spawn().unwrap();
     // The text ends only once no copy of the terminal is open.
     drop(command);
-    // Most commands do not read it, and may have ended.
+    // Most commands do not read their input, and may have ended already.
     let _ = child.stdin.take().unwrap().write_all(b"Hi\n");
     let mut text = Vec::new();
-    // A terminal tells of its end with an error.
+    // A terminal reports its end as an error.
     let _ = screen.read_to_end(&mut text);
     child.wait().unwrap();
     String::from_utf8_lossy(&text).into_owned()

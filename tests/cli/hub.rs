@@ -1,4 +1,4 @@
-//! Models on a hub, played by a server on the loopback interface.
+//! Tests downloading models from a mock hub on the loopback interface.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -10,7 +10,7 @@ use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
 use crate::sandbox::{Done, SHORT, Sandbox, Tensor};
 
-/// Serves one folder as every repository.
+/// A mock hub, which serves one folder as every repository.
 struct Hub {
     url: String,
     fetched: Receiver<String>,

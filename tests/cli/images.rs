@@ -1,4 +1,4 @@
-//! Images in `dsc run` and in the library, and the vision tower in the other commands.
+//! Tests images in `dsc run` and in the library, and the vision tower in the other commands.
 
 use dsc::{Conversation, Event, Image, Model, Options, Request, Thinking};
 use serde_json::{Value, json};

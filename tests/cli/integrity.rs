@@ -1,4 +1,4 @@
-//! Weights are never other than those that were asked for: not through the cache, and not through damage.
+//! Tests that neither the cache nor damage can make a model run with other weights than were asked for.
 
 use std::fs::{self, File};
 use std::io::Read;

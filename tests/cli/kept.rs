@@ -1,4 +1,4 @@
-//! Files that a release has written, and that every later one has to open. They are never made anew.
+//! Tests that files which a release has written still open. Those files are never regenerated.
 
 use std::fs;
 

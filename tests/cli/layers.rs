@@ -1,4 +1,4 @@
-//! `run --layers-out`.
+//! Tests `dsc run --layers-out`, which saves the residual stream after each layer.
 
 use dsc_ir::Format;
 use safetensors::SafeTensors;

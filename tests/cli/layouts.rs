@@ -1,4 +1,4 @@
-//! Planning for several ranks, which needs none of them.
+//! Tests planning for several ranks, which runs in one process.
 
 use serde_json::json;
 

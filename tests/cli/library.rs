@@ -1,4 +1,4 @@
-//! What the library offers beyond the command line: one engine that writes many replies.
+//! Tests what the Rust library offers beyond the command line: one engine that writes many replies.
 
 use std::sync::mpsc;
 
@@ -28,7 +28,7 @@ fn an_engine_starts_each_reply_afresh() -> dsc::Result<()> {
     Ok(())
 }
 
-/// An artifact keeps this process away from the user's compile cache.
+/// Loads an engine from an artifact, which keeps this process away from the user's compile cache.
 fn engine(sandbox: &Sandbox) -> dsc::Result<dsc::Engine> {
     sandbox.dsc("compile llama --max-batch 3 --max-context 1024").succeeded();
     Model::open(sandbox.path("llama.dsc"), Options::default())?.load()

@@ -1,4 +1,5 @@
-//! Seeded damage to configurations, safetensors headers and artifacts. `DSC_TEST_SEEDS=N` runs more.
+//! Tests that randomly damaged configurations, safetensors headers and artifacts never crash dsc. `DSC_TEST_SEEDS=N`
+//! runs more seeds.
 
 use std::os::unix::process::CommandExt;
 
@@ -13,7 +14,8 @@ use crate::sandbox::{Done, SHORT, Sandbox, data};
 const CASES: [&str; 11] =
     ["llama", "qwen2", "qwen3", "v2-lite", "v2", "v3-fp8", "v32", "v4", "v41-text", "v41-engram", "granite-moe"];
 
-/// Planning a built-in model takes under a tenth of this. A process that wants more is stopped, and so fails the test.
+/// The memory that a command may take. Planning a built-in model takes under a tenth of it. A process that wants more
+/// is stopped, and so fails the test.
 const ADDRESS_SPACE_BYTES: u64 = 1 << 30;
 /// The CPU time that a command may take, so that one without end fails the test instead of hanging it.
 const CPU_SECONDS: u64 = 120;
@@ -23,7 +25,7 @@ fn seeds(default: u64) -> impl Iterator<Item = (u64, ChaCha8Rng)> {
     (0..count).map(|seed| (seed, ChaCha8Rng::seed_from_u64(seed)))
 }
 
-/// Whether `dsc` succeeded. If not, it must have blamed its input.
+/// Runs `dsc`, and returns whether it succeeded. If it failed, this asserts that it blamed its input.
 #[track_caller]
 fn ends_cleanly(sandbox: &Sandbox, line: &str, damage: &str) -> bool {
     let mut command = sandbox.command(&format!("{line} --threads 2"));
@@ -123,8 +125,8 @@ fn a_changed_header_is_run_or_refused() {
     assert!(ran.contains(&true) && ran.contains(&false));
 }
 
-/// A checksum stops every accident, so these changes come with new ones. Changed code or launches are only planned:
-/// to run an artifact is to trust it.
+/// A checksum catches any accidental change, so these changes come with corrected checksums. Changed code or launches
+/// are only planned and not run, since to run an artifact is to trust it.
 #[test]
 fn a_changed_artifact_is_read_or_refused() {
     let sandbox = Sandbox::with(&["v4"]);

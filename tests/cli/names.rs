@@ -1,4 +1,4 @@
-//! The forms of MODEL, and where a model's files are then looked for.
+//! Tests the ways to name a model on the command line, and where its files are then looked for.
 
 use serde_json::Value;
 

@@ -1,4 +1,4 @@
-//! Checkpoints that would run, and give other results than their user expects.
+//! Tests checkpoints that could run, but would give other results than their user expects.
 
 use crate::sandbox::{SHORT, Sandbox, Tensor};
 

@@ -1,4 +1,4 @@
-//! What an output may replace, what a bundle can be made into, and what a killed process leaves.
+//! Tests which files an output may replace, what a bundle can be made into, and what a killed process leaves.
 
 use std::fs::{self, File};
 

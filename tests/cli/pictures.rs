@@ -1,4 +1,4 @@
-//! Holds a run of the binary to the chats of the miniature checkpoint that sees.
+//! Helpers that compare a run of the binary with the expected chats of the miniature vision model.
 
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
@@ -16,7 +16,8 @@ impl Sandbox {
         case["chats"][number].take()
     }
 
-    /// `run` is given the flags that ask for the logits of a chat, and for so many `tokens` of its reply.
+    /// Asserts that `run` gives the expected logits and reply of a chat. It is passed the flags that ask for those
+    /// logits, and for so many `tokens`.
     #[track_caller]
     pub(crate) fn assert_sees(&self, number: usize, tokens: usize, run: impl FnOnce(&str) -> Done) {
         let (chat, greedy) = (self.write_chat(number), "--no-thinking --temperature 0 --ignore-eos --json");

@@ -1,4 +1,4 @@
-//! `--weights q8` and `q4`, bundles, and `dsc perplexity`.
+//! Tests `--weights q8` and `q4`, bundles, and `dsc perplexity`.
 
 use std::collections::HashSet;
 use std::fs;

@@ -1,4 +1,4 @@
-//! `scripts/real-check`, on a miniature checkpoint.
+//! Tests `scripts/real-check` on a miniature checkpoint.
 
 use crate::sandbox::{Done, Sandbox};
 use crate::shell::bash;

@@ -1,4 +1,4 @@
-//! The built-in definitions, against their descriptions and the tensors of their releases.
+//! Compares the built-in definitions with their descriptions, and with the tensors of their releases.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -1,4 +1,4 @@
-//! `dsc run`: prompts, replies and the ways in which they end.
+//! Tests `dsc run`: prompts, replies and the ways in which they end.
 
 use std::io::Read;
 use std::os::unix::process::{CommandExt, ExitStatusExt};

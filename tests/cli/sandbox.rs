@@ -1,4 +1,4 @@
-//! A scratch folder with its own caches and no network, and the means to judge what a command did there.
+//! A scratch folder with its own caches and no network, and assertions on what a command did there.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -37,7 +37,7 @@ pub(crate) fn data(case: &str) -> PathBuf {
 pub(crate) struct Sandbox(TempDir);
 
 impl Sandbox {
-    /// Holds a copy of each of these checkpoints, under its own name.
+    /// Makes a sandbox that holds a copy of each of these checkpoints, under its own name.
     pub(crate) fn with(cases: &[&str]) -> Self {
         let sandbox = Self(TempDir::new().unwrap());
         for case in cases {
@@ -114,14 +114,15 @@ impl Sandbox {
         self.write(&format!("{dir}/model.safetensors"), safetensors::serialize(views, None).unwrap());
     }
 
-    /// `dsc` with the words of `line`, to run in this folder. It sees nothing of the user's own environment.
+    /// A command that runs `dsc` with the words of `line` in this folder. It sees nothing of the user's own
+    /// environment.
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = self.program(env!("CARGO_BIN_EXE_dsc"));
         command.args(line.split_whitespace());
         command
     }
 
-    /// Any program, in the surroundings of [`Self::command`].
+    /// A command that runs any program, with the folder and the environment of [`Self::command`].
     pub(crate) fn program(&self, name: &str) -> Command {
         let mut command = Command::new(name);
         command.current_dir(self.path("")).env_clear();
@@ -198,7 +199,7 @@ impl Done {
         Value::Object(serde_json::from_str(&self.succeeded().stdout).unwrap())
     }
 
-    /// Standard error has all of `words`.
+    /// Asserts that standard error has all of `words`.
     #[track_caller]
     pub(crate) fn said(self, words: &[&str]) -> Self {
         assert!(words.iter().all(|word| self.stderr.contains(word)), "{words:?} are not all in:\n{}", self.stderr);

@@ -1,4 +1,4 @@
-//! The files that people write, as their editors and shells save them.
+//! Tests files that people write, in the encodings that their editors and shells save them in.
 
 use serde_json::json;
 
@@ -8,7 +8,7 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
     text.encode_utf16().flat_map(bytes).collect()
 }
 
-/// `text` as Notepad, old and new, and PowerShell's `>` save it.
+/// The bytes of `text` as old and new Notepad, and PowerShell's `>`, would save it.
 fn savings(text: &str) -> [Vec<u8>; 4] {
     let windows = text.replace('\n', "\r\n");
     let marked = format!("\u{FEFF}{windows}");

@@ -1,4 +1,4 @@
-//! Commands as a user types them.
+//! Runs commands through a shell, as a user types them.
 
 use std::env;
 use std::ffi::OsString;
@@ -7,7 +7,7 @@ use std::process::Command;
 
 use crate::sandbox::Sandbox;
 
-/// Bash, running `script` in the sandbox with `dsc` on its path.
+/// A command that runs `script` with Bash in the sandbox, with `dsc` on its path.
 pub(crate) fn bash(sandbox: &Sandbox, script: &str) -> Command {
     let mut path = OsString::from(Path::new(env!("CARGO_BIN_EXE_dsc")).parent().unwrap());
     path.extend([":".into(), env::var_os("PATH").unwrap_or_default()]);

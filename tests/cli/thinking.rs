@@ -1,4 +1,4 @@
-//! `dsc run`: thinking, the parts of a reply, and images.
+//! Tests thinking, the parts of a reply, and images in `dsc run`.
 
 use serde_json::{Value, json};
 

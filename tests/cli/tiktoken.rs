@@ -1,4 +1,4 @@
-//! A checkpoint whose only tokenizer is `tiktoken.model`, as Kimi-K2 and Moonlight are.
+//! Tests a checkpoint whose only tokenizer is `tiktoken.model`, like those of Kimi-K2 and Moonlight.
 
 use std::fs;
 

@@ -1,4 +1,5 @@
-//! `dsc tune`, its store, and `dsc bench --profile`. Which candidate wins depends on the clock, so that is not tested.
+//! Tests `dsc tune`, its store, and `dsc bench --profile`. Which candidate wins depends on the clock, so that is not
+//! tested.
 
 use serde_json::{Value, json};
 

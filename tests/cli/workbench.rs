@@ -1,4 +1,5 @@
-//! `docs/workbench.md`, parts of a model alone, grids and exports. Which choice wins depends on the clock, so that is not tested.
+//! Tests what `docs/workbench.md` describes: running parts of a model alone, grids and exports. Which choice wins
+//! depends on the clock, so that is not tested.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! `.ir` files as models and blocks, `--set`, and the examples in `docs/ir.md`.
+//! Tests `.ir` files as models and blocks, `--set`, and the examples in `docs/ir.md`.
 
 use std::collections::BTreeMap;
 

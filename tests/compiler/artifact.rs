@@ -1,4 +1,4 @@
-//! An executable explains itself: its buffers, its dependencies and its IR.
+//! Tests what an executable records about itself: its buffers, its dependencies and its IR.
 
 use std::collections::{BTreeSet, HashMap};
 

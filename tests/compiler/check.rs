@@ -1,4 +1,4 @@
-//! `check` passes sound kernels and names faulty ones.
+//! Tests that `dsc check` passes sound kernels and names faulty ones.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -9,7 +9,7 @@ use dsc_abi::executable::{Code, CpuKernel, Executable};
 use dsc_driver::compile::{CompileOptions, Numerics, compile, plan};
 use dsc_ir::{Encoding, Format, Function, Inst, Op, Program, Real, Rounding, Select, Type};
 use dsc_passes::Passes;
-use dsc_runtime::{Artifact, Options, Session, Weights};
+use dsc_runtime::{Artifact, Session, SessionOptions, Weights};
 use dsc_tools::check::{CheckError, Conclusion, Stage, Trial, accumulated, check};
 use serde_json::json;
 
@@ -96,8 +96,12 @@ fn a_kernel_that_the_limits_keep_from_running_is_no_pass() {
     let executable = Arc::new(compile(&program, options).unwrap());
     let weights = Arc::new(Weights::random(&executable.weights, 0, Vec::new()).unwrap());
     let check_within = |limits| {
-        let mut session =
-            Session::new(executable.clone(), weights.clone(), Options { limits, ..Options::new(&executable) }).unwrap();
+        let mut session = Session::new(
+            executable.clone(),
+            weights.clone(),
+            SessionOptions { limits, ..SessionOptions::new(&executable) },
+        )
+        .unwrap();
         check(&mut session, &mut |_| {}).map(|reports| reports.len())
     };
     assert!(check_within(limits).is_ok());
@@ -105,7 +109,7 @@ fn a_kernel_that_the_limits_keep_from_running_is_no_pass() {
     assert!(matches!(outcome, Err(CheckError::NotReached(_))), "{outcome:?}");
 }
 
-/// Small enough to check many times, with every kind of kernel that DeepSeek-V4.1 has.
+/// Options for a model that is small enough to check many times, but has every kind of kernel that DeepSeek-V4.1 has.
 const SMALL: CompileOptions = CompileOptions { limits: Limits { max_rows: 16, ..DEFAULT.limits }, ..DEFAULT };
 
 fn random_session(executable: Executable) -> Session {
@@ -141,8 +145,8 @@ fn each_compiled_kernel_of_a_sparse_model_is_compared_once_in_a_step() {
     }
 }
 
-/// What `program` compiles to, but with the code of kernels in which `spoil` has changed each instruction. Also gives
-/// the names of those that it has changed.
+/// Compiles `program`, but with kernels in which `spoil` has changed each instruction. Also returns the names of the
+/// kernels that it has changed.
 fn spoilt(program: &Program, options: CompileOptions, spoil: impl Fn(&mut Inst)) -> (Executable, Vec<String>) {
     let mut planned = plan(program, options).unwrap();
     let mut sound = dsc_codegen::link(program, &planned, options.limits).unwrap();

@@ -1,4 +1,4 @@
-//! Logits and greedy tokens against those of an independent implementation.
+//! Compares logits and greedy tokens with those of an independent implementation.
 
 use std::fs;
 use std::process::Command;
@@ -13,7 +13,7 @@ use dsc_ir::interp::{self, Step};
 use dsc_kernels::Isa;
 use dsc_models::families::deepseek_v41::FOLDED_IDS;
 use dsc_passes::Passes;
-use dsc_runtime::{Options, Segment, Session, Weights};
+use dsc_runtime::{Segment, Session, SessionOptions, Weights};
 use serde_json::Value;
 
 use crate::ragged::interpreter;
@@ -43,7 +43,7 @@ impl Case {
         Self { logits: Format::F32.decode(expected.tensor(kind).unwrap().data()), ..case }
     }
 
-    /// Goes on to `len` tokens, with the interpreter's logits for those beyond the prompt.
+    /// Extends the case to `len` tokens, with the interpreter's logits for those beyond the prompt.
     pub(crate) fn lengthen(&mut self, name: &str, len: usize) {
         self.prompt_ids = self.prompt_ids.iter().copied().cycle().take(len).collect();
         let logits = interpreted(name, &self.prompt_ids);
@@ -103,7 +103,7 @@ fn every_plan_and_instruction_set_gives_the_expected_logits() {
         let executable = Arc::new(compile(&case_program(name, Numerics::EXACT), options(128, 128, fuse)).unwrap());
         let weights = case_weights(name, &executable);
         for isa in Isa::supported() {
-            let options = Options { isa, threads: 2, ..Options::new(&executable) };
+            let options = SessionOptions { isa, threads: 2, ..SessionOptions::new(&executable) };
             let mut session = Session::new(executable.clone(), weights.clone(), options).unwrap();
             for chunk in [128, 31, 7, 1] {
                 let (sequence, mut logits) = (session.open().unwrap(), Vec::new());

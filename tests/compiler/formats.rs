@@ -1,4 +1,4 @@
-//! The conversions that generated code does by hand, against the `half` crate.
+//! Compares the float conversions that generated code does by hand with the `half` crate.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Wrong guesses leave the logits of plain decoding, on the CPU.
+//! Tests that wrong guesses do not change the logits of plain decoding, on the CPU.
 
 use dsc::Target;
 

@@ -1,4 +1,4 @@
-//! The compiler and the runtime together, below the command line.
+//! Tests the compiler and the runtime together, without the command line.
 
 mod artifact;
 mod check;

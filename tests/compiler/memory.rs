@@ -1,4 +1,4 @@
-//! The arena, and sequences that share a step.
+//! Tests the arena's memory plan, and sequences that share a step.
 
 use std::process::{Command, Stdio};
 

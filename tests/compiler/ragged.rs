@@ -1,4 +1,4 @@
-//! Ragged steps for random programs, as the interpreter and a session take them.
+//! Runs random programs on steps whose sequences differ in length, in the interpreter and in a session.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,11 +16,11 @@ use crate::support::session;
 
 pub(crate) const LIMITS: Limits = Limits { max_context: 256, max_batch: 3, max_rows: 100, max_outputs: 5 };
 
-/// For each step, each sequence's new tokens and output rows. They reach every plan, and end on and across pages.
+/// Each sequence's new tokens and output rows, in each step. They reach every plan, and end on and across pages.
 const STEPS: [&[(usize, usize)]; 5] =
     [&[(64, 2), (3, 0), (20, 3)], &[(1, 1)], &[(2, 2), (9, 1), (1, 1)], &[(1, 1), (90, 1), (1, 0)], &[(5, 0)]];
 
-/// Results are near one in size, and pass through a few dozen f32 operations.
+/// The tolerance for random programs, whose results are near one in size and pass through a few dozen f32 operations.
 pub(crate) const TOLERANCE: f64 = 2e-4;
 
 pub(crate) fn seeds(default: u64) -> std::ops::Range<u64> {

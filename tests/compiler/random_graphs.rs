@@ -1,4 +1,4 @@
-//! Fused equals unfused equals interpreted, on seeded random programs and machines.
+//! Tests that fused, unfused and interpreted programs agree, on seeded random programs and targets.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,7 +16,8 @@ use crate::generate::random_program;
 use crate::ragged::{LIMITS, TOLERANCE, interpret, random_steps, run, seeds};
 use crate::support::{largest_difference, session};
 
-/// Small programs look alike to a real machine. Odd ones make the search choose odd kernels.
+/// A target with odd figures, which make the search choose odd kernels. On a real machine's, all small programs would
+/// be fused alike.
 fn random_target(random: &mut ChaCha8Rng) -> Target {
     Target {
         workers: *[1, 3, 8].choose(random).unwrap(),

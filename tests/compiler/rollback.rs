@@ -1,4 +1,4 @@
-//! Scripted guesses, which go wrong at each index in turn, against plain decoding.
+//! Compares plain decoding with decoding whose scripted guesses go wrong at each index in turn.
 
 use std::fs;
 use std::sync::Arc;
@@ -6,25 +6,31 @@ use std::sync::Arc;
 use dsc::{Completion, Penalties, Request, SamplingOptions, Target};
 use dsc_abi::{Limits, PAGE_POSITIONS, Pools};
 use dsc_driver::compile::{CompileOptions, compile};
-use dsc_engine::{Ask, Draft, Drafter, Drafting, Engine, InputProcessor};
+use dsc_engine::{Draft, DraftRequest, Drafter, Drafting, Engine, InputProcessor};
 use dsc_passes::Passes;
-use dsc_runtime::{Options, Session};
+use dsc_runtime::{Session, SessionOptions};
 use dsc_text::GenerationConfig;
 
 use crate::support::{FAST, case_program, case_weights};
 
 const GUESSES: usize = 4;
 
-/// Knows the reply. Each of its rounds goes wrong one index later than the last, and then one is wholly right.
+/// A drafter that knows the reply. Each of its rounds goes wrong one index later than the last, and then one is wholly
+/// right.
 struct Script {
     tokens: Vec<u32>,
     round: usize,
 }
 
 impl Drafter for Script {
-    fn propose(&mut self, _: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> dsc_runtime::Result<()> {
+    fn propose(
+        &mut self,
+        _: &mut Session,
+        requests: &[DraftRequest<'_>],
+        drafts: &mut [Draft],
+    ) -> dsc_runtime::Result<()> {
         let guesses = &mut drafts[0].guesses;
-        guesses.extend(self.tokens[asks[0].tokens.len()..].iter().take(asks[0].count));
+        guesses.extend(self.tokens[requests[0].tokens.len()..].iter().take(requests[0].count));
         guesses.get_mut(self.round % (GUESSES + 1)).into_iter().for_each(|guess| *guess ^= 1);
         self.round += 1;
         Ok(())
@@ -44,7 +50,7 @@ pub(crate) fn assert_rollback_changes_nothing(
     let weights = case_weights(case, &executable);
     let fresh = |drafter| {
         let shared = Some(Pools { pages: 2 * limits.pages(), snapshots: 8 });
-        let options = Options { threads: 1, shared, ..Options::new(&executable) };
+        let options = SessionOptions { threads: 1, shared, ..SessionOptions::new(&executable) };
         let session = Session::new(executable.clone(), weights.clone(), options).unwrap();
         Engine::with_drafting(session, Drafting { lookup: false, drafter, tokens: Some(GUESSES) })
     };

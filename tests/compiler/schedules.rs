@@ -1,4 +1,4 @@
-//! Seeded layer schedules and sizes of DeepSeek-V4.1, against the interpreter.
+//! Compares DeepSeek-V4.1 with the interpreter, for seeded random layer schedules and sizes.
 
 use std::sync::Arc;
 

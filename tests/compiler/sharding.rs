@@ -1,4 +1,4 @@
-//! What ranks hold and exchange, and what a GPU leaves to its host, at the real models' sizes.
+//! Tests what ranks hold and exchange, and what a GPU leaves to its host, at the real models' sizes.
 
 use dsc::{Chips, Target};
 use dsc_abi::Limits;

@@ -1,4 +1,5 @@
-//! Windows, compressed entries, unfinished groups and token histories, however steps are cut and sequences take turns.
+//! Tests that windows, compressed entries, unfinished groups and token histories are right however steps are cut and
+//! sequences are interleaved.
 
 use std::sync::LazyLock;
 
@@ -7,12 +8,12 @@ use dsc_abi::Limits;
 use dsc_driver::compile::{CompileOptions, Numerics, compile};
 use dsc_ir::Format;
 use dsc_passes::Passes;
-use dsc_runtime::{Error, Options, Segment, SequenceId, Session};
+use dsc_runtime::{Error, Segment, SequenceId, Session, SessionOptions};
 
 use crate::conformance::Case;
 use crate::support::{case_weights, program, tiny};
 
-/// A small chunk makes rings wrap often.
+/// Limits with a small chunk, which makes rings wrap often.
 const LIMITS: Limits = Limits { max_context: 512, max_batch: 2, max_rows: 40, max_outputs: 2 };
 
 /// Runs `test` on each case, with caches in f32 and packed.
@@ -33,7 +34,7 @@ fn for_each_model(limits: Limits, test: impl Fn(&Case, &mut Session, &str)) {
         let executable = compile(&program(&tiny(name), *numerics), options).unwrap();
         let weights = case_weights(name, &executable);
         // These take thousands of tiny steps, in which threads would only wait for each other.
-        let options = Options { threads: 1, ..Options::new(&executable) };
+        let options = SessionOptions { threads: 1, ..SessionOptions::new(&executable) };
         test(case, &mut Session::new(executable.into(), weights, options).unwrap(), &format!("{name}, {numerics:?}"));
     }
 }

@@ -1,4 +1,4 @@
-//! What the passes make of DeepSeek-V4.1-Flash, with no weights.
+//! Tests the plans that the passes make for DeepSeek-V4.1-Flash, with no weights.
 
 use dsc_abi::Limits;
 use dsc_driver::compile::{CompileOptions, compile, plan};

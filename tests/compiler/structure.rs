@@ -1,4 +1,4 @@
-//! What the rewrites make of real models, with no weights.
+//! Tests the kernels that the rewrite rules make of real models, with no weights.
 
 use dsc_abi::Limits;
 use dsc_driver::compile::{CompileOptions, compile, plan};
@@ -14,7 +14,7 @@ fn v2_lite(layers: usize) -> Program {
     program(&built_in_with("deepseek-v2-lite", json!({"num_hidden_layers": layers})), FAST)
 }
 
-/// Launches and kernel calls of a decode step.
+/// The numbers of launches and of kernel calls in a decode step.
 pub(crate) fn decode_size(program: &Program, options: CompileOptions) -> (usize, usize) {
     let options = CompileOptions { limits: Limits { max_rows: 1, ..options.limits }, ..options };
     let launches = &plan(program, options).unwrap().plans[0].launches;
@@ -30,7 +30,7 @@ fn has(kernel: &Kernel, wanted: &Op) -> bool {
     kernel.body.insts().any(|(_, inst)| inst.op == *wanted)
 }
 
-/// For each attention of a plan, its rows and whether it projects cached positions.
+/// The token dimension of each attention in a plan, and whether it projects cached positions.
 fn attention_forms(planned: &Planned, plan: usize) -> Vec<(TokenDim, bool)> {
     let form = |kernel: &Kernel| {
         let (_, attend) = kernel.body.insts().find(|(_, inst)| matches!(inst.op, Op::Attend(_)))?;
@@ -93,7 +93,7 @@ fn depth_adds_no_kernels() {
 
 type Part = for<'f, 'b> fn(&Scope<'f, 'b>, Tensor<'b>) -> Tensor<'b>;
 
-/// Layers of SmolLM2's sizes, from these parts.
+/// A transformer of SmolLM2's sizes, with this norm and this activation.
 fn transformer(layers: usize, norm: Part, activation: for<'b> fn(Tensor<'b>) -> Tensor<'b>) -> Program {
     let (mut builder, formats) = (ProgramBuilder::default(), Formats { cache: FAST.cache, weights: None });
     let [mut x] = builder.call("embed", |block| {

@@ -1,4 +1,4 @@
-//! What the tests share: models, sessions and comparisons.
+//! Helpers that the tests share: models, sessions and comparisons.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,9 +10,9 @@ use dsc_checkpoint::{Checkpoint, Dtype};
 use dsc_driver::compile::{CompileOptions, Numerics};
 use dsc_ir::{Format, Program};
 use dsc_models::families::deepseek_v41::FOLDED_IDS;
-use dsc_models::{Architecture, Config, Found, builtin};
+use dsc_models::{Architecture, Config, StoredAs, builtin};
 use dsc_passes::Passes;
-use dsc_runtime::{Options, Session, Weights};
+use dsc_runtime::{Session, SessionOptions, Weights};
 use dsc_text::Tokenizer;
 use serde_json::{Map, Value, json};
 
@@ -58,7 +58,7 @@ pub(crate) fn program(architecture: &Architecture, numerics: Numerics) -> Progra
     dsc_driver::compile::program(architecture, numerics, &|_| None)
 }
 
-/// With the formats that the case's checkpoint has.
+/// The program of a miniature, with the formats that its checkpoint has.
 pub(crate) fn case_program(case: &str, numerics: Numerics) -> Program {
     program_in_formats_of(case, &tiny(case), numerics)
 }
@@ -66,8 +66,8 @@ pub(crate) fn case_program(case: &str, numerics: Numerics) -> Program {
 pub(crate) fn program_in_formats_of(case: &str, architecture: &Architecture, numerics: Numerics) -> Program {
     let checkpoint = Checkpoint::open(&data(case)).unwrap();
     let found = |name: &str| match checkpoint.get(name)?.dtype {
-        Dtype::F32 => Some(Found::F32),
-        Dtype::Bf16 => Some(Found::Bf16),
+        Dtype::F32 => Some(StoredAs::F32),
+        Dtype::Bf16 => Some(StoredAs::Bf16),
         _ => None,
     };
     dsc_driver::compile::program(architecture, numerics, &found)
@@ -83,13 +83,13 @@ pub(crate) fn folded_ids(case: &str) -> Vec<u8> {
     dsc_text::folded_ids(&Tokenizer::open(&data(case)).unwrap()).into_iter().flat_map(u32::to_le_bytes).collect()
 }
 
-/// With more threads than one, and a number that divides little.
+/// Starts a session with three threads, a number that divides few sizes evenly.
 pub(crate) fn session(executable: Executable, weights: Arc<Weights>) -> Session {
-    let options = Options { threads: 3, ..Options::new(&executable) };
+    let options = SessionOptions { threads: 3, ..SessionOptions::new(&executable) };
     Session::new(Arc::new(executable), weights, options).unwrap()
 }
 
-/// Infinite if either has a NaN.
+/// The largest absolute difference between `a` and `b`, which is infinite if either has a NaN.
 pub(crate) fn largest_difference(a: &[f32], b: impl ExactSizeIterator<Item = f64>) -> f64 {
     assert_eq!(a.len(), b.len());
     let differences = a.iter().zip(b).map(|(&a, b)| (f64::from(a) - b).abs());

@@ -1,4 +1,4 @@
-//! The vision tower against the reference's, from an image's file to its embeddings.
+//! Compares the vision tower with the reference's, from an image's file to its embeddings.
 
 use std::ops::ControlFlow;
 

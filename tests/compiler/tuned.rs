@@ -1,4 +1,4 @@
-//! Quantised weights, tuned schedules and invariant steps on the CPU.
+//! Tests quantised weights, tuned schedules and invariant steps on the CPU.
 
 use dsc::Target;
 use dsc_driver::compile::Numerics;
@@ -34,7 +34,8 @@ fn invariant_logits_depend_on_neither_chunks_nor_company_nor_threads() {
     all.for_each(|(case, numerics)| assert_invariant(&program(&tiny(case), numerics), Target::Cpu, 150, &readings));
 }
 
-/// The longest readings have queries enough to take the parts of the cache in turn, and the others take them apart.
+/// The longest readings have enough queries to go through the parts of the KV cache in one work item. The others give
+/// each part its own.
 #[test]
 fn attention_in_int16_agrees_with_the_interpreter_and_is_invariant() {
     let latent = json!({"num_attention_heads": 8, "num_key_value_heads": 8, "kv_lora_rank": 128});

@@ -1,4 +1,5 @@
-//! What must not change a result, on any target: schedules that tuning can reach, and the shape of invariant steps.
+//! Helpers for any target that vary what must not change a result: the schedules that tuning can reach, and the shapes
+//! of invariant steps.
 
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use dsc_abi::Limits;
 use dsc_driver::compile::{CompileOptions, close_forms, compile, plan};
 use dsc_ir::Program;
 use dsc_passes::{Passes, Tuning};
-use dsc_runtime::{Options, Segment, Session, Weights};
+use dsc_runtime::{Segment, Session, SessionOptions, Weights};
 use dsc_tools::check::check;
 use dsc_tools::tune::neighbours;
 use rand::seq::IndexedRandom;
@@ -16,7 +17,8 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::support::session;
 
-/// A close form for some blocks, and for each kernel a few of the steps that the tuner takes.
+/// A random tuning. It picks one of the nearly best forms for some blocks, and changes each kernel's schedule by a few
+/// of the tuner's moves.
 fn random_tuning(program: &Program, options: CompileOptions, seed: u64) -> Tuning {
     let (mut random, mut tuning) = (ChaCha8Rng::seed_from_u64(seed), Tuning::default());
     for rows in plan(program, options).unwrap().plans.iter().map(|plan| plan.rows) {
@@ -55,7 +57,7 @@ pub(crate) fn assert_tuned_kernels_agree(program: &Program, target: Target, max_
 /// A way to read a prompt: the tokens of each step, those that another sequence adds to it, and the threads.
 pub(crate) type Reading = [usize; 3];
 
-/// Reads a prompt of `tokens` in each way, and wants the same bits from its last position and from the next.
+/// Reads a prompt of `tokens` in each way, and asserts that its last position and the next have the same bits in all.
 pub(crate) fn assert_invariant(program: &Program, target: Target, tokens: usize, readings: &[Reading]) {
     let max_rows = readings.iter().map(|[own, other, _]| own + other).max().unwrap();
     let limits = Limits { max_context: 1024, max_batch: 2, max_rows, max_outputs: 2 };
@@ -66,7 +68,7 @@ pub(crate) fn assert_invariant(program: &Program, target: Target, tokens: usize,
     let prompt: Vec<u32> = (0..tokens.max(max_rows)).map(|_| random.random_range(0..vocabulary as u32)).collect();
 
     let read = |&[own, others, threads]: &Reading| {
-        let options = Options { threads, ..Options::new(&executable) };
+        let options = SessionOptions { threads, ..SessionOptions::new(&executable) };
         let mut session = Session::new(executable.clone(), weights.clone(), options).unwrap();
         let [other, sequence] = [(); 2].map(|()| session.open().unwrap());
         let mut step = |tokens: &[u32]| {

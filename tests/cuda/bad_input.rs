@@ -1,4 +1,5 @@
-//! Whatever is missing or breaks, the message names the cause and the remedy, and the CPU never stands in.
+//! Tests that a missing or broken part of CUDA gives a message with the cause and the remedy, and never a fallback to
+//! the CPU.
 
 use std::process::Command;
 

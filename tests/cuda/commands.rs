@@ -1,4 +1,4 @@
-//! The commands with `--target cuda`, and the choice of a target.
+//! Tests the commands with `--target cuda`, and the choice of a target.
 
 use std::process::{Command, Stdio};
 

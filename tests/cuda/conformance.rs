@@ -1,4 +1,4 @@
-//! Logits and greedy tokens against those of an independent implementation, and each kernel against the interpreter.
+//! Compares logits and greedy tokens with those of an independent implementation, and each kernel with the interpreter.
 
 use std::fs;
 use std::path::Path;
@@ -29,7 +29,7 @@ fn tensor(file: &[u8], name: &str) -> Vec<f64> {
 /// A chip, the chunks of the prompt, and the most tokens of the reply.
 type Run = (&'static str, usize, usize);
 
-/// Between them, the chunks and the reply reach each plan on each chip.
+/// Runs on two chips. Between them, the chunks and the reply reach each plan on each chip.
 const TWO_CHIPS: &[Run] = &[("sm_90", 128, usize::MAX), ("sm_80", 67, 8)];
 
 fn conforms(name: &str, runs: &[Run]) {
@@ -78,7 +78,7 @@ fn qwen_and_v3_conform_on_the_newest_chip() {
     ["qwen2", "qwen3", "v3-fp8"].into_iter().for_each(|name| conforms(name, &[("sm_120", 16, 3)]));
 }
 
-/// It takes long to compile, so the other chip is left to the next test.
+/// This model takes long to compile, so the other chip is left to the next test.
 #[test]
 fn v41_conforms() {
     conforms("v41-engram", &[("sm_90", 100, 16)]);

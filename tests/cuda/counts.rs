@@ -1,4 +1,4 @@
-//! What decides speed, as the simulator counts it at real widths.
+//! Tests the counts that decide speed, as the simulator takes them at real widths.
 
 use serde_json::Value;
 

@@ -1,4 +1,4 @@
-//! What a decode step costs the host, and what its guesses leave behind.
+//! Tests what a decode step costs the host, and that wrong guesses leave nothing behind.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;

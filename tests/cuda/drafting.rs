@@ -1,9 +1,10 @@
-//! The drafters of checkpoints, against the drafts of other implementations.
+//! Compares the drafts of checkpoints' drafters with those of other implementations.
 
 use crate::drafts::DRAFTING_CASES;
 use crate::sandbox::{SHORT, Sandbox};
 
-/// The longest drafts go through the whole reply, and shorter ones through its start.
+/// Asserts that the drafts of a case are as expected. The longest go through the whole reply, and shorter ones through
+/// its start.
 fn conforms((name, length): (&str, usize)) {
     let sandbox = Sandbox::with(&[name]);
     sandbox

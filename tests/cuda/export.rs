@@ -1,4 +1,5 @@
-//! What `dsc export` writes compiles and runs with no dsc, and a user's indices stay within their buffers.
+//! Tests that what `dsc export` writes compiles and runs without dsc, and that a user's indices stay within their
+//! buffers.
 
 use crate::sandbox::{Done, Sandbox};
 use crate::simulator::equip;

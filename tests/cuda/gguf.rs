@@ -1,4 +1,4 @@
-//! The encodings of GGUF files.
+//! Tests the CUDA decoders for the encodings of GGUF files.
 
 #[path = "../cli/gguf/file.rs"]
 #[expect(dead_code, reason = "the tests of the command line use the rest")]

@@ -1,4 +1,4 @@
-//! `scripts/gpu-check`, with the simulator in place of a GPU, and shell scripts in place of NVIDIA's tools.
+//! Tests `scripts/gpu-check`, with the simulator in place of a GPU, and shell scripts in place of NVIDIA's tools.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::sandbox::{Done, Sandbox};
 use crate::simulator::{driver, equip, nvrtc};
 
-/// Runs the program that it is to watch, as the real tools do.
+/// A script that runs the program which it is to watch, as the real tools do.
 const WATCH: &str = r#"while [ "${1##*/}" != dsc ]; do shift; done; "$@""#;
 
 /// A report in the form of `ncu --csv --page raw`: names, units, and a row for each launch.
@@ -16,7 +16,7 @@ const NCU_TABLE: &str = r#"echo '"ID","Kernel Name","gpu__time_duration.sum"
 "","","ns"
 "0","k0_embed","2,048"'"#;
 
-/// Stands for `dsc bench` on hardware. With its switches off, it decodes at four fifths of the speed.
+/// A script that stands in for `dsc bench` on hardware. With its switches off, it decodes at four fifths of the speed.
 const TIMED_DSC: &str = r#"[ "$1" = bench ] || exec "$0.real" "$@"
 [ "$DSC_CUDA_WITHOUT" ] && decode=400 || decode=500
 case $2 in *exact*) decode=250 ;; esac
@@ -27,7 +27,7 @@ echo '{"prefill_tokens_per_s": 9000, "decode_tokens_per_s": '$decode', "note": n
 /// A small pack, unpacked in a sandbox.
 struct Pack(Sandbox);
 
-/// What one run left.
+/// The results of one run of the script.
 struct Results {
     status: Option<i32>,
     text: String,

@@ -1,4 +1,4 @@
-//! The vision tower, and images in the main model.
+//! Tests the vision tower, and images in the main model, on the simulator.
 
 use dsc::{Chips, Target};
 

@@ -1,4 +1,4 @@
-//! How many launches a decode step takes at real widths, in the plans for each chip.
+//! Tests how many launches a decode step takes at real widths, in the plans for each chip.
 
 use std::iter::zip;
 

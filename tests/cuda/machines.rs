@@ -1,4 +1,4 @@
-//! Machines other than the usual one: CUDA 12, embedded chips, unified memory, and libraries from pip.
+//! Tests less usual machines: CUDA 12, embedded chips, unified memory, and libraries from pip.
 
 use std::fs;
 use std::os::unix::fs::symlink;

@@ -1,4 +1,4 @@
-//! The CUDA back end, with real cubins and the real host code, on the simulator.
+//! Tests the CUDA back end on the simulator, with real cubins and the real host code.
 
 mod bad_input;
 mod commands;

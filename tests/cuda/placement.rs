@@ -1,4 +1,4 @@
-//! A model that is spread over GPUs and their host: cached experts, and split layers.
+//! Tests models that are spread over GPUs and their host, by caching experts or by splitting layers.
 
 use dsc::settings::{Count, Device, Draft, ExpertPlacement, WeightFormat};
 use dsc::{Options, Settings, Workload};

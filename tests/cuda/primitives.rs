@@ -1,4 +1,4 @@
-//! The templates for packed numbers and for selections, on cases that no model reaches.
+//! Tests the templates for packed numbers and for selections, on cases that no model reaches.
 
 use std::sync::Arc;
 
@@ -46,7 +46,8 @@ fn error(program: &Program, chunks: &[&[u32]], most_outputs: usize) -> f64 {
     largest_difference(&run(executable, weights, &steps), expected.into_iter())
 }
 
-/// Rows of `len`: each code, each tie between two and its neighbours, at many scales, and what is not finite.
+/// Rows of `len` numbers that are hard to round: each code, each tie between two codes and its neighbours, at many
+/// scales, and numbers that are not finite.
 fn hard_rows(len: usize) -> Vec<f32> {
     let mut random = ChaCha8Rng::seed_from_u64(0);
     let mut rows = Vec::new();

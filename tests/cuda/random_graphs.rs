@@ -1,4 +1,4 @@
-//! Fused equals unfused equals interpreted, on seeded random programs.
+//! Tests that fused, unfused and interpreted programs agree, on seeded random programs.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Registers, spills and occupancy, as NVIDIA's assembler reports them.
+//! Tests registers, spills and occupancy, as NVIDIA's assembler reports them.
 
 use std::collections::BTreeMap;
 
@@ -10,8 +10,8 @@ use crate::commands::NO_DRIVER;
 use crate::sandbox::Sandbox;
 use crate::simulator::{isolated, isolated_with};
 
-/// A function that is sound, one that wants more registers than it may have, and one that touches the accumulators of a
-/// wgmma in flight.
+/// CUDA C++ with a function that is sound, one that wants more registers than it may have, and one that touches the
+/// accumulators of a wgmma in flight.
 const PLANTED: &str = r#"
 extern "C" __global__ void sound(float* p) { p[threadIdx.x] += 1; }
 
@@ -39,8 +39,8 @@ extern "C" __global__ void hasty(float* p, unsigned long long tile, int n) {
 }
 "#;
 
-/// The snapshot has the blocks that a multiprocessor holds of each entry point, so that a few more registers cannot halve
-/// them unnoticed.
+/// The snapshot has the blocks that a multiprocessor holds of each entry point, so that a few more registers cannot
+/// halve them unnoticed.
 #[test]
 fn v2_lite_compiles_for_every_chip_with_no_gpu_no_slow_code_and_the_known_occupancy() {
     let report = Sandbox::with(&[]).simulate("compile deepseek-v2-lite --target cuda --json", &[NO_DRIVER]).json();

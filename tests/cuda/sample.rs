@@ -1,4 +1,4 @@
-//! `check --sample` passes sound kernels, and names those with a planted fault.
+//! Tests that `dsc check --sample` passes sound kernels, and names those with a planted fault.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Several GPUs in one process, and a GPU whose experts are on its host.
+//! Tests several GPUs in one process, and a GPU whose experts are on its host.
 
 use dsc::Options;
 use dsc_driver::{Model, load};
@@ -10,7 +10,7 @@ use crate::simulator::isolated_on;
 
 const FOUR: (&str, &str) = ("DSC_CUDASIM", "4xsm_90");
 
-/// One test, as compiling takes most of its time.
+/// These checks share one test, since compiling takes most of its time.
 #[test]
 fn four_gpus_conform_with_both_groups_busy_and_fail_together() {
     isolated_on(FOUR.1, "scaling::four_gpus_conform_with_both_groups_busy_and_fail_together", || {

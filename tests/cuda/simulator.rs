@@ -1,4 +1,4 @@
-//! Processes that have NVRTC, and the simulator for a driver.
+//! Starts processes that have NVRTC, and have the simulator as their CUDA driver.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use dsc::{Chips, Target};
 
 use crate::sandbox::{Done, Sandbox};
 
-/// Set in a process that [`isolated`] started.
+/// The environment variable that is set in a process that [`isolated`] has started.
 const ISOLATED: &str = "DSC_TEST_ISOLATED";
 
 /// The simulator's default chip.
@@ -62,7 +62,7 @@ pub(crate) fn isolated(name: &str, body: impl FnOnce()) {
     isolated_on("1xsm_90", name, body);
 }
 
-/// The same, with other simulated `devices`.
+/// Like [`isolated`], with other simulated `devices`.
 pub(crate) fn isolated_on(devices: &str, name: &str, body: impl FnOnce()) {
     isolated_with(&[("DSC_CUDASIM", devices)], name, body);
 }

@@ -1,4 +1,5 @@
-//! Work that is split in one step and whole in another gives the same bits, at sizes that the miniatures do not reach.
+//! Tests that work gives the same bits whether or not it is split among thread blocks, at sizes that the miniatures do
+//! not reach.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -39,13 +40,13 @@ fn all_neutral() -> Switches {
     Switch::all().filter(|switch| !matches!(switch, Switch::OneTerm | Switch::Latents)).collect()
 }
 
-/// With so few workers, tiles stay as large as those of a real prefill.
+/// A target with so few workers that tiles stay as large as those of a real prefill.
 fn crowded() -> Target {
     Target { workers: 1, row_kernel_rows: 8, ..costs(sm_90()) }
 }
 
-/// The steps that read `prompt`. Those that bring its last [`COMPARED`] tokens have `last` tokens each, and ask for up to
-/// `outputs` rows.
+/// The steps that read `prompt`. Those that bring its last [`COMPARED`] tokens have `last` tokens each, and ask for up
+/// to `outputs` rows.
 fn steps(prompt: &[u32], last: usize, outputs: usize) -> Vec<Step> {
     let (early, late) = prompt.split_at(prompt.len() - last.max(COMPARED));
     let chunks = early.chunks(MOST_ROWS).map(|tokens| (tokens, 0));
@@ -57,7 +58,8 @@ fn steps(prompt: &[u32], last: usize, outputs: usize) -> Vec<Step> {
     chunks.chain(late.chunks(last).map(|tokens| (tokens, last.min(outputs)))).map(step).collect()
 }
 
-/// Wants the interpreter's logits at the end of a prompt of each of `lens`, and the same bits from every variant.
+/// Asserts that every variant gives the interpreter's logits at the end of a prompt of each of `lens`, and that all
+/// give the same bits.
 fn assert_same_bits(program: &Program, lens: &[usize], outputs: usize, tolerance: f64, variants: &[Variant]) {
     let max_rows = outputs.next_multiple_of(MOST_ROWS);
     let max_context = lens.iter().max().unwrap().next_multiple_of(max_rows);
@@ -96,7 +98,7 @@ fn joined<'b>(results: impl IntoIterator<Item = Tensor<'b>>) -> Tensor<'b> {
     flat.map(|x| x / x.map(Map::Abs).reduce(Reduction::Max, 0)).reduce(|all, next| all.concat(0, next)).unwrap()
 }
 
-/// Absorbed MLA, grouped-query attention, and attention over two sliding windows.
+/// A program with absorbed MLA, grouped-query attention, and attention over two sliding windows.
 fn attentions(products: Products) -> Program {
     let mut builder = ProgramBuilder::default();
     let results = builder.call("attend", |block| {

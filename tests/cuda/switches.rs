@@ -1,4 +1,4 @@
-//! `DSC_CUDA_WITHOUT`, and the forms that plans take at real widths.
+//! Tests `DSC_CUDA_WITHOUT`, and the forms that plans take at real widths.
 
 use dsc_passes::Switch;
 

@@ -1,4 +1,4 @@
-//! Quantised weights, tuning and invariant steps on the simulator.
+//! Tests quantised weights, tuning and invariant steps on the simulator.
 
 use dsc_abi::Limits;
 use dsc_abi::executable::Code;

@@ -1,4 +1,4 @@
-//! Commands other than `run`.
+//! Tests the commands other than `run` on several ranks.
 
 use serde_json::Value;
 

@@ -1,4 +1,4 @@
-//! Logits and greedy tokens against those of an independent implementation, or of a single rank.
+//! Compares the logits and greedy tokens of several ranks with those of an independent implementation, or of one rank.
 
 use crate::cases::assert_close;
 use crate::drafts::DRAFTING_CASES;

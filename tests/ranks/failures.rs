@@ -1,4 +1,4 @@
-//! Ranks that do not belong together, or that die.
+//! Tests the errors for ranks that do not belong together, or that die.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};

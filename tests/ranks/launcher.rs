@@ -1,4 +1,4 @@
-//! Starts ranks.
+//! Helpers that start ranks with `mpirun`.
 
 use std::env;
 use std::process::Command;
@@ -9,14 +9,14 @@ use dsc_runtime::Launch;
 
 use crate::sandbox::{Done, Sandbox};
 
-/// Held for the length of a test.
+/// Takes the lock that keeps other tests from running. It is held for the length of a test.
 pub(crate) fn alone() -> MutexGuard<'static, ()> {
     static MACHINE: Mutex<()> = Mutex::new(());
     MACHINE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Sandbox {
-    /// `mpirun`, with all but what it is to start.
+    /// An `mpirun` command that lacks only the program to start.
     pub(crate) fn mpirun(&self) -> Command {
         let mut command = self.program("mpirun");
         command.env("PATH", env::var_os("PATH").unwrap()).env("TMPDIR", self.path(""));
@@ -28,7 +28,7 @@ impl Sandbox {
         command
     }
 
-    /// Like [`Sandbox::command`], as so many `ranks`.
+    /// Like [`Sandbox::command`], but starts so many `ranks`.
     pub(crate) fn launch(&self, ranks: usize, line: &str) -> Command {
         let mut command = self.mpirun();
         command.args(["-n", &ranks.to_string(), env!("CARGO_BIN_EXE_dsc")]).args(line.split_whitespace());

@@ -1,4 +1,5 @@
-//! Several ranks under `mpirun`. Each test has the machine to itself, as ranks that wait for a core hold all others up.
+//! Tests several ranks under `mpirun`. Each test has the machine to itself, as ranks that wait for a core hold all
+//! others up.
 
 mod commands;
 mod conformance;

@@ -1,4 +1,4 @@
-//! Steps in which groups are busy or idle, through the library.
+//! Tests steps in which data-parallel groups are busy or idle, through the library.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -18,7 +18,7 @@ fn count(number: usize) -> Option<Count> {
     number.try_into().ok()
 }
 
-/// Rank 0 gets its session, and the others nothing once they have followed it.
+/// Returns the session on rank 0. Any other rank follows rank 0 until it ends, and then returns `None`.
 fn start(model: &Path, world: Option<&World>, options: Options) -> Option<Session> {
     let open =
         |world| Model::open(model, Options { world, threads: 1.try_into().ok(), no_prefix_cache: true, ..options });
@@ -55,7 +55,7 @@ fn feed(session: &mut Session, parts: &[(SequenceId, &[u32])], chunk: usize) -> 
     last
 }
 
-/// For each prompt, the logits after it and after each of so many greedy `tokens`.
+/// Returns each prompt's logits, after the prompt and after each of so many greedy `tokens`.
 fn replies(session: &mut Session, prompts: &[(SequenceId, &[u32])], tokens: usize) -> Vec<Vec<f64>> {
     let mut last = feed(session, prompts, CHUNK);
     let mut all = last.clone();
@@ -69,10 +69,10 @@ fn replies(session: &mut Session, prompts: &[(SequenceId, &[u32])], tokens: usiz
     all
 }
 
-/// The narrow model, but choosing every expert and every entry. The conformance cases cover choices.
+/// Writes the narrow model, changed to choose every expert and every cache entry. The conformance cases cover choices.
 ///
-/// Forty layers make so many that rounding turns some, and with random weights each turns more. After a long prompt, not even
-/// one rank agrees with itself in chunks of another size.
+/// Forty layers make so many choices that rounding flips some, and with random weights each flip causes more. After a
+/// long prompt, not even one rank agrees with itself in chunks of another size.
 fn without_choices(sandbox: &Sandbox, context: usize) -> PathBuf {
     let narrow = fs::read_to_string(data("v41-narrow.toml")).unwrap();
     let edit = |line: &str| match line.split_once(" = ") {
@@ -86,7 +86,7 @@ fn without_choices(sandbox: &Sandbox, context: usize) -> PathBuf {
     sandbox.path("model.toml")
 }
 
-/// `DSC_TEST_LENGTHS=8192,128` makes it the reference run.
+/// With `DSC_TEST_LENGTHS=8192,128`, this is the full-length reference run.
 #[test]
 fn eight_ranks_agree_with_one_while_a_group_is_idle_and_while_both_are_busy() {
     in_ranks(8, "steps::eight_ranks_agree_with_one_while_a_group_is_idle_and_while_both_are_busy", |world| {

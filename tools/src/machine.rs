@@ -31,7 +31,7 @@ const PEAK_SAMPLES: usize = 12;
 
 /// The peak bandwidth and arithmetic of a device.
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct Roofline {
     /// The bytes per second that the device can read from memory.
     pub bandwidth: f64,
     float_peak: f64,
@@ -39,7 +39,7 @@ pub struct Limits {
     integer_peak: Option<f64>,
 }
 
-impl Limits {
+impl Roofline {
     /// Measures the CPU's limits. Returns `None` unless the code is for the CPU, and there is memory to measure with.
     pub fn measure(executable: &Executable, threads: usize) -> Option<Self> {
         let Code::Cpu(code) = &executable.code else { return None };
@@ -83,7 +83,7 @@ impl Limits {
     }
 
     /// The least time for a kernel that does this `work`, and a word for the limit that sets it.
-    pub fn roofline(&self, work: &Figures) -> (f64, &'static str) {
+    pub fn bound(&self, work: &Figures) -> (f64, &'static str) {
         match self.least_seconds(work) {
             0.0 => (work.activation_bytes / self.bandwidth, "moving"),
             least => (least, if least > self.computing_seconds(work) { "reading" } else { "computing" }),

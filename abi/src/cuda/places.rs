@@ -1,23 +1,23 @@
-//! Where toolkits, conda and pip put NVIDIA's libraries.
+//! Finds NVIDIA's libraries in the places where toolkits, conda and pip put them.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, fs};
 
-/// Where libraries lie below a toolkit or a folder of pip packages. The wheels of CUDA 13 share one folder, and NCCL
-/// and the wheels of CUDA 12 have one each.
+/// The subfolders of a toolkit, or of a folder of pip packages, that may hold libraries. The wheels of CUDA 13 share
+/// one folder, while NCCL and the wheels of CUDA 12 have one each.
 const BELOW: [&str; 6] = ["", "lib64", "lib", "nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib", "nvidia/nccl/lib"];
 
 static PACKAGE_FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
 
-/// Adds the folders of pip packages that the running Python imports from to the usual places, since its environment
-/// need not be active. Only the first call has an effect.
+/// Adds the running Python's package folders to the places that are searched, since its environment need not be active.
+/// Only the first call has an effect.
 pub fn set_package_folders(folders: Vec<PathBuf>) {
     PACKAGE_FOLDERS.get_or_init(|| folders);
 }
 
-/// The copies of a library, such as `libnvrtc.so`, in `folder` or below it: one for each major version of each place,
-/// the newest first.
+/// The copies of a library, such as `libnvrtc.so`, in `folder` or below it. Each place gives one for each major
+/// version, the newest first.
 pub fn libraries_in(folder: &Path, name: &str) -> Vec<PathBuf> {
     let major = |file: &Path| {
         let rest = file.file_name()?.to_str()?.strip_prefix(name)?;

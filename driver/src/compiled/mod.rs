@@ -45,7 +45,7 @@ impl Compiled {
                 (Definition::from_json(&definition, path)?, executable, bundle)
             }
             Err(dsc_runtime::Error::OtherVersion { found, .. }) => {
-                let (definition, bundle) = Artifact::load_lasting(path)?;
+                let (definition, bundle) = Artifact::load_any_version(path)?;
                 let definition = Definition::from_json(&definition, path)?.suited_to_host(options);
                 options.notify.send(Notice::Rebuilding { artifact: path.to_owned(), version: found });
                 let executable = cached::get_or_compile(&definition, &options.notify)?;
@@ -66,7 +66,7 @@ impl Compiled {
 
     /// Like [`Self::load`], but compiles the file's definition again if `options` ask for other code than it holds.
     pub(crate) fn load_revised(path: &Path, options: &Options) -> Result<(Self, Option<Bundled>)> {
-        let (definition, bundle) = Artifact::load_lasting(path)?;
+        let (definition, bundle) = Artifact::load_any_version(path)?;
         let old = Definition::from_json(&definition, path)?;
         let new = old.clone().revised(options, path)?;
         if bundle.is_some() && options.checkpoint.is_none() && new.weight_format() != old.weight_format() {

@@ -20,7 +20,7 @@ use dsc_models::drafter::Drafter;
 use dsc_models::manifest::ExpertPlacement;
 use dsc_models::tensors::TensorLayout;
 use dsc_models::tower::Tower;
-use dsc_models::{Architecture, Config, Found, Source};
+use dsc_models::{Architecture, Config, Source, StoredAs};
 use dsc_passes::{Experts, Passes, Switch, Switches, Tuning};
 use serde::{Deserialize, Serialize};
 
@@ -63,7 +63,7 @@ pub(crate) struct Recipe {
     #[serde(flatten)]
     passes: Passes<Tuning>,
     /// The tensors that are not stored as the configuration suggests.
-    formats: BTreeMap<String, Found>,
+    formats: BTreeMap<String, StoredAs>,
     /// How the checkpoint arranges its tensors. The usual arrangement is not stored, as artifacts from before this key
     /// all have it.
     #[serde(default, skip_serializing_if = "TensorLayout::is_usual")]
@@ -217,8 +217,8 @@ impl Definition {
         self
     }
 
-    /// A copy of this definition with the weight format of `options`, or `None` for a GGUF file or a written program, which
-    /// are run as they are.
+    /// A copy of this definition with the weight format of `options`, or `None` for a GGUF file or a written program,
+    /// which are run as they are.
     pub fn quantized(&self, options: &Options) -> Option<Self> {
         let mut changed = self.clone();
         changed.recipe.numerics.weights = options.numerics(self.target()).weights;
@@ -360,13 +360,13 @@ impl Definition {
             let Some(named) = global.weights().0.first() else { continue };
             let Some(dtype) = dtype_of(&named.name) else { continue };
             let found = match (dtype, named.scales.as_deref().and_then(&dtype_of)) {
-                (&Dtype::Block(encoding), _) => Found::Blocks(encoding),
-                (Dtype::Bf16, _) => Found::Bf16,
-                (Dtype::F16, _) => Found::F16,
-                (Dtype::F32, _) => Found::F32,
-                (Dtype::I32, _) => Found::I32,
-                (_, Some(Dtype::F32)) => Found::F32Scales,
-                (_, Some(Dtype::F8E8M0)) => Found::E8m0Scales,
+                (&Dtype::Block(encoding), _) => StoredAs::Blocks(encoding),
+                (Dtype::Bf16, _) => StoredAs::Bf16,
+                (Dtype::F16, _) => StoredAs::F16,
+                (Dtype::F32, _) => StoredAs::F32,
+                (Dtype::I32, _) => StoredAs::I32,
+                (_, Some(Dtype::F32)) => StoredAs::F32Scales,
+                (_, Some(Dtype::F8E8M0)) => StoredAs::E8m0Scales,
                 // The tensor is as the configuration says, or is refused when the weights are bound.
                 _ => continue,
             };

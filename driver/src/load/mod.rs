@@ -131,7 +131,7 @@ pub fn follow(world: &World, open: impl FnOnce() -> Result<Model>) -> Result<()>
 pub fn session(model: &Model, compiled: &Compiled, executable: Arc<Executable>, weights: Weights) -> Result<Session> {
     let (world, weights) = (model.options.world.as_ref(), Arc::new(weights));
     let sharers = if world.is_none() && model.options.threads.is_none() { executable.layout.ranks() } else { 1 };
-    let options = dsc_runtime::Options {
+    let options = dsc_runtime::SessionOptions {
         threads: (model.options.thread_count() / sharers).max(1),
         isa: model.options.chosen_isa(),
         limits: compiled.limits(),

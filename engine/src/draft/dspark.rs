@@ -5,7 +5,7 @@ use dsc_abi::{Entry, MAX_GUESSES, NativeDrafter};
 use dsc_runtime::{Result, Sampling, Segment, SequenceId, Session};
 
 use super::steps::{DraftInput, guess, packed, unfinished};
-use crate::drafter::{Ask, Draft, Drafter};
+use crate::drafter::{Draft, DraftRequest, Drafter};
 
 pub(super) struct Dspark {
     /// The number of slots in a block.
@@ -22,24 +22,26 @@ impl Drafter for Dspark {
         if self.block <= room { self.block.min(MAX_GUESSES) } else { 0 }
     }
 
-    fn propose(&mut self, session: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Result<()> {
-        let rewind = |session: &mut Session| asks.iter().for_each(|ask| session.end_draft(ask.sequence));
+    fn propose(&mut self, session: &mut Session, requests: &[DraftRequest<'_>], drafts: &mut [Draft]) -> Result<()> {
+        let rewind = |session: &mut Session| requests.iter().for_each(|request| session.end_draft(request.sequence));
         rewind(session);
-        let ran = self.run_blocks(session, asks);
+        let ran = self.run_blocks(session, requests);
         rewind(session);
-        let outcome = ran.and_then(|()| read_slots(session, asks, drafts));
+        let outcome = ran.and_then(|()| read_slots(session, requests, drafts));
         rewind(session);
         outcome
     }
 }
 
 impl Dspark {
-    fn run_blocks(&self, session: &mut Session, asks: &[Ask<'_>]) -> Result<()> {
-        let block = |ask: &Ask<'_>| [&ask.tokens[ask.tokens.len() - 1..], &vec![self.noise; self.block - 1]].concat();
-        let blocks: Vec<Vec<u32>> = asks.iter().map(block).collect();
-        let segments = asks.iter().zip(&blocks);
-        let segments = Vec::from_iter(segments.map(|(ask, tokens)| Segment {
-            sequence: ask.sequence,
+    fn run_blocks(&self, session: &mut Session, requests: &[DraftRequest<'_>]) -> Result<()> {
+        let block = |request: &DraftRequest<'_>| {
+            [&request.tokens[request.tokens.len() - 1..], &vec![self.noise; self.block - 1]].concat()
+        };
+        let blocks: Vec<Vec<u32>> = requests.iter().map(block).collect();
+        let segments = requests.iter().zip(&blocks);
+        let segments = Vec::from_iter(segments.map(|(request, tokens)| Segment {
+            sequence: request.sequence,
             tokens,
             outputs: self.block,
         }));
@@ -53,11 +55,11 @@ impl Dspark {
 }
 
 /// Turns the slots of each block into guesses, each of which depends on the one before.
-fn read_slots(session: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Result<()> {
+fn read_slots(session: &mut Session, requests: &[DraftRequest<'_>], drafts: &mut [Draft]) -> Result<()> {
     loop {
-        let (further, mut parts) = (unfinished(asks, drafts), Vec::new());
+        let (further, mut parts) = (unfinished(requests, drafts), Vec::new());
         for (index, tokens) in &further {
-            let Ask { sequence, ref sampling, .. } = asks[*index];
+            let DraftRequest { sequence, ref sampling, .. } = requests[*index];
             parts.push(DraftInput {
                 index: *index,
                 segment: Segment { sequence, tokens, outputs: 1 },
@@ -67,11 +69,11 @@ fn read_slots(session: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> 
         if parts.is_empty() {
             break;
         }
-        guess(session, Entry::DraftHead, &parts, asks, drafts)?;
+        guess(session, Entry::DraftHead, &parts, requests, drafts)?;
     }
-    for (ask, draft) in asks.iter().zip(drafts) {
-        let first = session.length(ask.sequence);
-        let logits = session.read_entries(ask.sequence, NativeDrafter::CONFIDENCE, first..first + ask.count)?;
+    for (request, draft) in requests.iter().zip(drafts) {
+        let first = session.length(request.sequence);
+        let logits = session.read_entries(request.sequence, NativeDrafter::CONFIDENCE, first..first + request.count)?;
         // A NaN becomes no confidence at all.
         draft.confidences = logits.into_iter().map(|logit| (1.0 + f64::from(-logit).exp()).recip().max(0.0)).collect();
     }

@@ -6,7 +6,7 @@ use dsc_abi::{Entry, MAX_GUESSES};
 use dsc_runtime::{Result, Segment, SequenceId, Session, Snapshot};
 
 use super::steps::{DraftInput, guess, unfinished};
-use crate::drafter::{Ask, Draft, Drafter};
+use crate::drafter::{Draft, DraftRequest, Drafter};
 use crate::event::RequestId;
 
 /// A drafter that decodes with another model. It reads a request's tokens only once guesses are wanted for it.
@@ -32,7 +32,10 @@ impl DraftModel {
 
     /// Feeds a request's tokens to its draft sequence, but leaves the last chunk for the step that gives the first
     /// guess.
-    fn catch_up(&mut self, &Ask { request, tokens, cache_keys, .. }: &Ask<'_>) -> Result<SequenceId> {
+    fn catch_up(
+        &mut self,
+        &DraftRequest { id: request, tokens, cache_keys, .. }: &DraftRequest<'_>,
+    ) -> Result<SequenceId> {
         let Self { session, sequences } = self;
         let DraftSequence { sequence, known, guesses } = match sequences.remove(&request) {
             Some(own) => own,
@@ -55,30 +58,31 @@ impl DraftModel {
         Ok(sequence)
     }
 
-    fn draft(&mut self, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Result<()> {
+    fn draft(&mut self, requests: &[DraftRequest<'_>], drafts: &mut [Draft]) -> Result<()> {
         let mut firsts = Vec::new();
-        for (index, ask) in asks.iter().enumerate() {
+        for (index, request) in requests.iter().enumerate() {
             // A model with fewer sequences than there are requests serves those that came first.
-            if self.sequences.contains_key(&ask.request)
+            if self.sequences.contains_key(&request.id)
                 || self.sequences.len() < self.session.options().limits.max_batch
             {
-                let sequence = self.catch_up(ask)?;
-                let segment = Segment { sequence, tokens: &ask.tokens[self.session.length(sequence)..], outputs: 1 };
-                firsts.push(DraftInput { index, segment, sampling: ask.sampling.clone() });
+                let sequence = self.catch_up(request)?;
+                let segment =
+                    Segment { sequence, tokens: &request.tokens[self.session.length(sequence)..], outputs: 1 };
+                firsts.push(DraftInput { index, segment, sampling: request.sampling.clone() });
             }
         }
-        guess(&mut self.session, Entry::Main, &firsts, asks, drafts)?;
+        guess(&mut self.session, Entry::Main, &firsts, requests, drafts)?;
         loop {
-            let (further, mut parts) = (unfinished(asks, drafts), Vec::new());
+            let (further, mut parts) = (unfinished(requests, drafts), Vec::new());
             for (index, tokens) in &further {
-                let Some(&DraftSequence { sequence, .. }) = self.sequences.get(&asks[*index].request) else { continue };
+                let Some(&DraftSequence { sequence, .. }) = self.sequences.get(&requests[*index].id) else { continue };
                 let segment = Segment { sequence, tokens, outputs: 1 };
-                parts.push(DraftInput { index: *index, segment, sampling: asks[*index].sampling.clone() });
+                parts.push(DraftInput { index: *index, segment, sampling: requests[*index].sampling.clone() });
             }
             if parts.is_empty() {
                 return Ok(());
             }
-            guess(&mut self.session, Entry::Main, &parts, asks, drafts)?;
+            guess(&mut self.session, Entry::Main, &parts, requests, drafts)?;
         }
     }
 }
@@ -97,10 +101,10 @@ impl Drafter for DraftModel {
         cache_keys.len().saturating_sub(held + 1)
     }
 
-    fn propose(&mut self, _: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Result<()> {
-        let outcome = self.draft(asks, drafts);
-        for (ask, draft) in asks.iter().zip(drafts).filter(|(_, draft)| !draft.guesses.is_empty()) {
-            self.sequences.entry(ask.request).and_modify(|own| own.guesses.clone_from(&draft.guesses));
+    fn propose(&mut self, _: &mut Session, requests: &[DraftRequest<'_>], drafts: &mut [Draft]) -> Result<()> {
+        let outcome = self.draft(requests, drafts);
+        for (request, draft) in requests.iter().zip(drafts).filter(|(_, draft)| !draft.guesses.is_empty()) {
+            self.sequences.entry(request.id).and_modify(|own| own.guesses.clone_from(&draft.guesses));
         }
         outcome
     }

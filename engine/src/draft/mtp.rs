@@ -8,7 +8,7 @@ use dsc_abi::{Entry, MAX_GUESSES, NativeDrafter, PAGE_POSITIONS};
 use dsc_runtime::{Result, Sampling, Segment, SequenceId, Session};
 
 use super::steps::{DraftInput, guess, unfinished};
-use crate::drafter::{Ask, Draft, Drafter};
+use crate::drafter::{Draft, DraftRequest, Drafter};
 
 pub(super) struct Mtp;
 
@@ -19,10 +19,10 @@ impl Drafter for Mtp {
         if session.draft_position(sequence) < session.length(sequence) { MAX_GUESSES } else { 0 }
     }
 
-    fn propose(&mut self, session: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Result<()> {
-        let outcome = draft(session, asks, drafts);
+    fn propose(&mut self, session: &mut Session, requests: &[DraftRequest<'_>], drafts: &mut [Draft]) -> Result<()> {
+        let outcome = draft(session, requests, drafts);
         // Rows that were made from the layer's own states are provisional, even those whose guesses will be accepted.
-        asks.iter().for_each(|ask| session.end_draft(ask.sequence));
+        requests.iter().for_each(|request| session.end_draft(request.sequence));
         outcome
     }
 
@@ -49,22 +49,22 @@ impl Drafter for Mtp {
     }
 }
 
-fn draft(session: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Result<()> {
+fn draft(session: &mut Session, requests: &[DraftRequest<'_>], drafts: &mut [Draft]) -> Result<()> {
     // The layer runs one position before the row that will verify its guess, so it cannot share that row's noise.
     let mut firsts = Vec::new();
-    for (index, &Ask { sequence, tokens, .. }) in asks.iter().enumerate() {
+    for (index, &DraftRequest { sequence, tokens, .. }) in requests.iter().enumerate() {
         let segment = Segment { sequence, tokens: &tokens[session.draft_position(sequence) + 1..], outputs: 1 };
         firsts.push(DraftInput { index, segment, sampling: Sampling::default() });
     }
-    guess(session, Entry::Draft, &firsts, asks, drafts)?;
+    guess(session, Entry::Draft, &firsts, requests, drafts)?;
     loop {
-        let further = unfinished(asks, drafts);
+        let further = unfinished(requests, drafts);
         if further.is_empty() {
             return Ok(());
         }
         let mut parts = Vec::new();
         for (index, tokens) in &further {
-            let (sequence, sampling) = (asks[*index].sequence, Sampling::default());
+            let (sequence, sampling) = (requests[*index].sequence, Sampling::default());
             let position = session.draft_position(sequence);
             session.copy_entry(
                 sequence,
@@ -73,7 +73,7 @@ fn draft(session: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Resul
             )?;
             parts.push(DraftInput { index: *index, segment: Segment { sequence, tokens, outputs: 1 }, sampling });
         }
-        guess(session, Entry::Draft, &parts, asks, drafts)?;
+        guess(session, Entry::Draft, &parts, requests, drafts)?;
     }
 }
 

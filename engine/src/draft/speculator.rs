@@ -12,7 +12,7 @@ use super::acceptance::Acceptance;
 use super::chooser::{Choice, choose, gains};
 use super::costs::{Costs, Timing};
 use super::lookup::Lookup;
-use crate::drafter::{Ask, Draft, Drafter};
+use crate::drafter::{Draft, DraftRequest, Drafter};
 use crate::error::Error;
 use crate::event::RequestId;
 use crate::scheduler::{BatchItem, Scheduler};
@@ -211,11 +211,11 @@ impl Speculator {
         let Scheduler { session, running, .. } = scheduler;
         let places: Vec<usize> = (0..batch.len()).filter(|&nth| counts[nth] > 0).collect();
         let Some(drafter) = self.drafting.drafter.as_mut().filter(|_| !places.is_empty()) else { return Vec::new() };
-        let ask = |&nth: &usize| {
+        let request_at = |&nth: &usize| {
             let (running, count) = (&running[batch[nth].index], counts[nth]);
             let generation = &running.generation;
-            Ask {
-                request: running.id,
+            DraftRequest {
+                id: running.id,
                 sequence: running.sequence,
                 tokens: generation.tokens(),
                 cache_keys: generation.cache_keys(),
@@ -224,13 +224,18 @@ impl Speculator {
                 keeps_logits: generation.keeps_draft_logits(),
             }
         };
-        let (asks, mut drafts) = (Vec::from_iter(places.iter().map(ask)), vec![Draft::default(); places.len()]);
-        let backlog = asks.iter().map(|ask| drafter.backlog(ask.request, ask.cache_keys)).sum();
+        let (requests, mut drafts) =
+            (Vec::from_iter(places.iter().map(request_at)), vec![Draft::default(); places.len()]);
+        let backlog = requests.iter().map(|request| drafter.backlog(request.id, request.cache_keys)).sum();
         let start = Instant::now();
-        let outcome = drafter.propose(session, &asks, &mut drafts);
+        let outcome = drafter.propose(session, &requests, &mut drafts);
         self.work = DraftWork { guesses: counts.iter().copied().max().unwrap_or(0), backlog, time: start.elapsed() };
-        let made = |((&item, ask), draft): ((_, &Ask), _)| PendingDraft { item, tokens: ask.tokens.len(), draft };
-        self.drafts = places.iter().zip(&asks).zip(drafts).map(made).collect();
+        let made = |((&item, request), draft): ((_, &DraftRequest), _)| PendingDraft {
+            item,
+            tokens: request.tokens.len(),
+            draft,
+        };
+        self.drafts = places.iter().zip(&requests).zip(drafts).map(made).collect();
         match outcome {
             // Guesses take only the room that nothing else needs.
             Ok(()) | Err(OutOfPages { .. } | TooManySequences { .. }) => Vec::new(),

@@ -5,11 +5,11 @@ use std::ops::Range;
 use dsc_abi::{Entry, Limits};
 use dsc_runtime::{Result, Sampler, Sampling, Segment, Session};
 
-use crate::drafter::{Ask, Draft};
+use crate::drafter::{Draft, DraftRequest};
 
 /// One reply's tokens in a drafter's step. The last of them gives a guess.
 pub(super) struct DraftInput<'a> {
-    /// The reply's index among the asks and the drafts.
+    /// The reply's index among the draft requests and the drafts.
     pub(super) index: usize,
     pub(super) segment: Segment<'a>,
     pub(super) sampling: Sampling,
@@ -20,14 +20,14 @@ pub(super) fn guess(
     session: &mut Session,
     entry: Entry,
     parts: &[DraftInput<'_>],
-    asks: &[Ask<'_>],
+    requests: &[DraftRequest<'_>],
     drafts: &mut [Draft],
 ) -> Result<()> {
     let (segments, vocabulary) =
         (Vec::from_iter(parts.iter().map(|part| part.segment)), session.executable().vocabulary);
     for step in packed(&segments, session.options().limits) {
         let (parts, segments) = (&parts[step.clone()], &segments[step]);
-        if parts.iter().all(|part| !asks[part.index].keeps_logits) {
+        if parts.iter().all(|part| !requests[part.index].keeps_logits) {
             let rows: Vec<Sampling> = parts.iter().map(|part| part.sampling.clone()).collect();
             for (part, sample) in parts.iter().zip(session.step_entry_sampling(entry, segments, &rows)?) {
                 drafts[part.index].guesses.push(sample.token);
@@ -43,19 +43,20 @@ pub(super) fn guess(
                 Entry::Draft | Entry::DraftHead => session.draft_position(segment.sequence),
             };
             drafts[*index].guesses.push(Sampler::default().sample(row, sampling, end - 1)?.token);
-            drafts[*index].logits.extend(if asks[*index].keeps_logits { row } else { &[] });
+            drafts[*index].logits.extend(if requests[*index].keeps_logits { row } else { &[] });
         }
     }
     Ok(())
 }
 
-/// The indices of the asks that want more guesses than their draft has, each with the token before the next guess.
-pub(super) fn unfinished(asks: &[Ask<'_>], drafts: &[Draft]) -> Vec<(usize, [u32; 1])> {
-    let next = |(index, (ask, draft)): (usize, (&Ask<'_>, &Draft))| {
-        let last = draft.guesses.last().or(ask.tokens.last())?;
-        (draft.guesses.len() < ask.count).then_some((index, [*last]))
+/// The indices of the draft requests that want more guesses than their draft has, each with the token before the next
+/// guess.
+pub(super) fn unfinished(requests: &[DraftRequest<'_>], drafts: &[Draft]) -> Vec<(usize, [u32; 1])> {
+    let next = |(index, (request, draft)): (usize, (&DraftRequest<'_>, &Draft))| {
+        let last = draft.guesses.last().or(request.tokens.last())?;
+        (draft.guesses.len() < request.count).then_some((index, [*last]))
     };
-    asks.iter().zip(drafts).enumerate().filter_map(next).collect()
+    requests.iter().zip(drafts).enumerate().filter_map(next).collect()
 }
 
 /// Packs `segments` into as few steps as `limits` allow, in order. Each segment alone must be within the limits.

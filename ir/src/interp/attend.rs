@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Step;
 use super::ops::{Typed, cache, dim, dot, width};
-use crate::{Attend, Split};
+use crate::{Attend, KvSplit};
 
 /// The key and the value that one head sees at one position.
 struct Entry {
@@ -16,7 +16,7 @@ pub(super) fn attend(options: &Attend, operands: &[Typed], step: &Step) -> Vec<f
     let (query_ty, queries) = operands[0];
     let (heads, groups) = (query_ty.shape[0], operands[1].0.shape[0]);
     let per_group = heads / groups;
-    let Split { parts, span } = options.split.unwrap_or(Split { parts: 1, span: 1 });
+    let KvSplit { parts, span } = options.split.unwrap_or(KvSplit { parts: 1, span: 1 });
 
     let mut result = Vec::new();
     let mut row = 0;

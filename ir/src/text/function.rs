@@ -6,8 +6,8 @@ use super::tokens::{At, Labels, ParseError, Parsed, Parser, lookup};
 use super::{PLAIN_OPS, REDUCTIONS, limits};
 use crate::verify::Culprit;
 use crate::{
-    Attend, BlockFloat, Cache, Class, Collective, Format, Function, Map, Mask, Op, Pool, Products, Repeat, Retention,
-    Rounding, Rows, Select, Sets, Split, TokenDim, Type, Value, View,
+    Attend, BlockFloat, Cache, Class, Collective, Format, Function, KvSplit, Map, Mask, Op, Pool, Products, Repeat,
+    Retention, Rounding, Rows, Select, Sets, TokenDim, Type, Value, View,
 };
 
 /// The operations that have attributes.
@@ -135,8 +135,8 @@ impl<'a> Parser<'a> {
         if self.eat("in") { self.token("`f16` or `int16`", named) } else { Ok(Products::F32) }
     }
 
-    fn split(&mut self, word: &str) -> Parsed<Option<Split>> {
-        Ok(if self.eat(word) { Some(Split { parts: self.number()?, span: self.number()? }) } else { None })
+    fn split(&mut self, word: &str) -> Parsed<Option<KvSplit>> {
+        Ok(if self.eat(word) { Some(KvSplit { parts: self.number()?, span: self.number()? }) } else { None })
     }
 
     fn pool(&mut self, word: &str) -> Parsed<Option<Pool>> {

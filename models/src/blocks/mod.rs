@@ -36,7 +36,7 @@ pub use window_config::WindowConfig;
 pub(crate) use window_config::{WINDOW_KEYS, ensure_few_ratios};
 
 pub(crate) use crate::builder::Rotation;
-pub use crate::builder::{Formats, Found, Scope, Stored};
+pub use crate::builder::{Formats, Scope, Stored, StoredAs};
 
 use std::f32::consts::FRAC_1_SQRT_2;
 

@@ -10,7 +10,7 @@ use crate::architecture::{Architecture, StoredType};
 use crate::keys::Rope;
 pub(crate) use rope::Rotation;
 pub use scope::{Formats, Scope};
-pub use stored::{Found, Stored};
+pub use stored::{Stored, StoredAs};
 
 /// A program builder that also holds what every block needs to know of the model and its checkpoint.
 pub(crate) struct ModelBuilder<'a> {
@@ -35,7 +35,7 @@ impl<'a> ModelBuilder<'a> {
     pub(crate) fn new(
         architecture: &'a Architecture,
         formats: Formats,
-        found: &'a dyn Fn(&str) -> Option<Found>,
+        found: &'a dyn Fn(&str) -> Option<StoredAs>,
     ) -> Self {
         let plain = match architecture.stored {
             StoredType::Bf16 => Format::Bf16,

@@ -8,7 +8,7 @@ use crate::keys::Quantization;
 
 /// The storage of a tensor as a checkpoint's header shows it, which may differ from what its configuration suggests.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-pub enum Found {
+pub enum StoredAs {
     F32,
     F16,
     Bf16,
@@ -19,7 +19,7 @@ pub enum Found {
     Blocks(Ggml),
 }
 
-impl Found {
+impl StoredAs {
     /// The actual format of a tensor that was `expected` to have another. It stays `expected` if the type that was
     /// found cannot stand in for that.
     pub fn in_place_of(self, expected: Format) -> Format {
@@ -49,7 +49,7 @@ pub struct Stored<'f> {
     /// The converter's choices and the family's names, if the checkpoint is a GGUF file.
     pub(crate) gguf: Option<(GgufLayout, &'static Dialect)>,
     /// Looks up, by name, a tensor that is stored otherwise than the configuration suggests.
-    pub(crate) found: &'f dyn Fn(&str) -> Option<Found>,
+    pub(crate) found: &'f dyn Fn(&str) -> Option<StoredAs>,
 }
 
 impl Stored<'_> {

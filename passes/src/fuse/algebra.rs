@@ -2,7 +2,7 @@
 //!
 //! Each rule says whether it **keeps bits**, which means that both forms round in the same way.
 
-use dsc_ir::{Attend, Map, Op, Reduction, Rounding, Split, TokenDim, Type, View};
+use dsc_ir::{Attend, KvSplit, Map, Op, Reduction, Rounding, TokenDim, Type, View};
 use egg::Id;
 
 use super::graph::{Builder, Head, Rule, Term};
@@ -127,14 +127,14 @@ fn by_length(graph: &mut Builder, term: &Term) -> Vec<Id> {
 }
 
 /// The options of an attention that can be split, and how it would be.
-fn splittable(graph: &Builder, term: &Term) -> Option<(Attend, Split)> {
+fn splittable(graph: &Builder, term: &Term) -> Option<(Attend, KvSplit)> {
     let (&Head::Value(Op::Attend(options @ Attend { split: None, joined: None, .. })), &[_, keys, _]) =
         (&term.head, &term.children[..])
     else {
         return None;
     };
     let parts = attention_parts(graph, keys);
-    (parts > 1).then_some((options, Split { parts, span: graph.target.page_positions }))
+    (parts > 1).then_some((options, KvSplit { parts, span: graph.target.page_positions }))
 }
 
 fn split_in_turn(graph: &mut Builder, term: &Term) -> Vec<Id> {
@@ -143,7 +143,7 @@ fn split_in_turn(graph: &mut Builder, term: &Term) -> Vec<Id> {
 }
 
 fn split(graph: &mut Builder, term: &Term) -> Vec<Id> {
-    let Some((options, split @ Split { parts, .. })) = splittable(graph, term) else { return Vec::new() };
+    let Some((options, split @ KvSplit { parts, .. })) = splittable(graph, term) else { return Vec::new() };
     let [heads, groups] = [0, 1].map(|operand| graph.ty(term.children[operand]).shape[0]);
     let (width, per_group) = (options.value_width, heads / groups);
     let partial = graph.value(Op::Attend(Attend { split: Some(split), ..options }), &term.children);

@@ -1,8 +1,9 @@
-//! The kernels that a selection implies, their schedules, and what they cost.
+//! The cost model of fusion: finds the kernels that a selection from the e-graph implies, schedules them, and prices
+//! them.
 //!
 //! A kernel takes `max(bytes / bandwidth, multiply-adds / peak)`, plus its element-wise work. Kernels that do not
-//! depend on each other share a launch, and a launch's row kernels over the same rows are one kernel with several
-//! results.
+//! depend on each other share a launch. Within a launch, row kernels over the same rows merge into one kernel with
+//! several results.
 
 use dsc_ir::{Class, Op, Rows, TokenDim, Type};
 
@@ -14,7 +15,8 @@ use crate::kernel::is_hero;
 use crate::target::Workload;
 use crate::{Place, Schedule, Switches, Target, Work};
 
-/// The most bytes that a row kernel reads for a short row, and how many such rows a GPU's worker takes at once.
+/// The most bytes that a row kernel reads for a row that counts as short, and how many short rows a GPU's thread block
+/// takes at once.
 const SHORT_ROW_BYTES: f64 = 4096.0;
 const WARP_ROWS: usize = 8;
 
@@ -42,7 +44,7 @@ pub(super) struct Priced {
 }
 
 /// A kernel before it is priced.
-struct Found {
+struct UnpricedKernel {
     buffers: Vec<GoalId>,
     launch: usize,
     survey: Survey,
@@ -92,13 +94,13 @@ impl<'a> CostModel<'a> {
         Some(partition)
     }
 
-    /// Adds the kernels that `buffer` needs to `found`, and returns after how many launches it is filled.
+    /// Adds the kernels that `buffer` needs to `found`, and returns the number of launches after which it is filled.
     fn find_kernels(
         &mut self,
         selection: &Selection,
         buffer: GoalId,
         visits: &mut [Visit],
-        found: &mut Vec<Found>,
+        found: &mut Vec<UnpricedKernel>,
     ) -> Option<usize> {
         match visits[buffer.0] {
             Visit::ReadyAfter(launches) => return Some(launches),
@@ -117,14 +119,15 @@ impl<'a> CostModel<'a> {
         visits[buffer.0] = Visit::ReadyAfter(launch + 1);
 
         let rows = self.row_kernel_rows(selection, buffer);
-        let joins =
-            |other: &&mut Found| other.launch == launch && self.row_kernel_rows(selection, other.buffers[0]) == rows;
+        let joins = |other: &&mut UnpricedKernel| {
+            other.launch == launch && self.row_kernel_rows(selection, other.buffers[0]) == rows
+        };
         match rows.and_then(|_| found.iter_mut().find(joins)) {
             Some(sibling) => {
                 sibling.buffers.push(buffer);
                 sibling.survey = self.surveyor.survey(selection, &sibling.buffers)?;
             }
-            None => found.push(Found { buffers: vec![buffer], launch, survey }),
+            None => found.push(UnpricedKernel { buffers: vec![buffer], launch, survey }),
         }
         Some(launch + 1)
     }
@@ -139,7 +142,7 @@ impl<'a> CostModel<'a> {
     fn price(
         &self,
         selection: &Selection,
-        Found { buffers, survey, .. }: &Found,
+        UnpricedKernel { buffers, survey, .. }: &UnpricedKernel,
         given: Option<Schedule>,
     ) -> Option<Priced> {
         let ty = &self.choices[buffers[0]].ty;
@@ -152,7 +155,8 @@ impl<'a> CostModel<'a> {
 
         let units = survey.units.max(1);
         let capacity = self.workload.capacity(rows);
-        // A short row is work for one warp, and a GPU has too few places for a block for each.
+        // A short row is work for one warp, and a GPU cannot hold enough thread blocks at once to give each row its
+        // own.
         let is_short = survey.bytes <= SHORT_ROW_BYTES;
         let without_hero = match ty.class {
             Class::Groups(_) => capacity,
@@ -196,7 +200,7 @@ impl<'a> CostModel<'a> {
         Some(Priced { buffers: buffers.clone(), rows, schedule, work })
     }
 
-    /// The rows of one work item, for a kernel whose rows have no work in common.
+    /// The rows of one work item, for a kernel whose rows share no work.
     pub(super) fn rows_apart(&self, capacity: usize) -> usize {
         (capacity / self.target.workers).clamp(1, self.target.row_kernel_rows)
     }
@@ -205,7 +209,8 @@ impl<'a> CostModel<'a> {
         (bytes / self.target.bytes_per_second).max(multiply_adds / self.target.multiply_adds_per_second)
     }
 
-    /// What a choice costs apart from what it needs. This knows nothing of kernels, and only guides a first guess.
+    /// The cost of a choice without that of its operands. It knows nothing of kernels, and only guides the first
+    /// selection.
     pub(super) fn local_seconds(&self, goal: GoalId, choice: &Choice) -> f64 {
         let ty = &self.choices[goal].ty;
         let count = self.workload.typical(rows_written(ty)) as f64;
@@ -224,7 +229,7 @@ impl<'a> CostModel<'a> {
     }
 }
 
-/// The rows that a kernel goes through to give a value of this type.
+/// The rows that a kernel iterates over to compute a value of this type.
 pub(super) fn rows_written(ty: &Type) -> Rows {
     match ty.class {
         Class::Rows(rows) => rows,

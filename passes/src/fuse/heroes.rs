@@ -1,4 +1,4 @@
-//! What each kind of hero (a matmul, an attention or a selection) costs, and how large a work item it suits.
+//! The costs of heroes (matmuls, attention and selection), and the sizes of work item that suit them.
 
 use dsc_ir::{Attend, Class, Format, Op, Rows, Sets, TokenDim, Type};
 
@@ -7,22 +7,24 @@ use super::cost::{CostModel, rows_written};
 use super::graph::Step;
 use crate::{Place, Work};
 
-/// Up to this many rows, a matmul is bound by reading its weights.
+/// The most rows at which a matmul is bound by reading its weights.
 pub(super) const FEW_ROWS: usize = 16;
-/// The most rows of a GPU's matmul for each head whose inputs stay in f32. Their three terms then fit one tile.
+/// The most rows in a work item of a GPU's per-head matmul whose inputs stay in f32. The tensor cores take each input
+/// as three narrower terms, and those of this many rows fit one tile.
 const F32_HEAD_ROWS: usize = 64;
-/// A tile reads a run of each chosen expert's weights, and a CPU reaches its full rate only on runs of about this length.
+/// The bytes of each chosen expert's weights that a tile should read in one run. A CPU reaches its full bandwidth only
+/// on runs of about this length.
 const EXPERT_RUN_BYTES: usize = 32 << 10;
 /// The fewest heads in a tile of sparse attention. Each tile decodes its cache entries anew, which this many heads
 /// repay.
 const LEAST_SHARING_HEADS: usize = 16;
 
-/// What one hero does in the typical step.
+/// The work of one hero in the typical step.
 pub(super) struct HeroWork {
     pub(super) blocks: f64,
-    /// The bytes from memory that would take as long as its reads.
+    /// The hero's reads, as the bytes from main memory that would take as long.
     pub(super) bytes: f64,
-    /// The multiply-adds at the target's full rate that would take as long as its arithmetic.
+    /// The hero's arithmetic, as the multiply-adds at the target's full rate that would take as long.
     pub(super) multiply_adds: f64,
     /// The work if nothing were read or computed twice.
     pub(super) least: Work,
@@ -140,7 +142,7 @@ impl CostModel<'_> {
         HeroWork { blocks, bytes, multiply_adds: cost, least }
     }
 
-    /// How many heads of the attention `choice` go over the keys together.
+    /// How many heads of the attention `choice` share one pass over the keys.
     pub(super) fn sharing_heads(&self, choice: &Choice, value_width: usize) -> usize {
         let [queries, keys] = [0, 1].map(|index| &self.choices[choice.needs[index]].ty.shape);
         match op_of(choice) {
@@ -150,8 +152,8 @@ impl CostModel<'_> {
         }
     }
 
-    /// What it costs to read `bytes`, of which so many are `distinct`. A GPU finds the others in its L2 cache, if that
-    /// holds the distinct ones.
+    /// The cost, in bytes from main memory, of reading `bytes` of which only so many are `distinct`. A GPU finds the
+    /// repeated ones in its L2 cache, if the distinct ones fit there.
     pub(super) fn with_rereads(&self, bytes: f64, distinct: f64) -> f64 {
         match self.target.gpu.filter(|gpu| distinct <= gpu.l2_bytes as f64) {
             Some(gpu) => distinct + (bytes - distinct) * self.target.bytes_per_second / gpu.l2_bytes_per_second,
@@ -172,7 +174,7 @@ impl CostModel<'_> {
         let projection = operands[3..].iter().map(|up| up.elements() as f64).sum::<f64>();
         let weight_bytes = operands[3..].iter().map(|up| up.bytes() as f64).sum();
 
-        // On a GPU, attention that projects its keys as it goes has no form for the tensor cores.
+        // On a GPU, attention that projects its keys as it goes cannot use the tensor cores.
         let product_cost = match self.target.gpu {
             Some(gpu) if operands.len() > 3 => {
                 self.target.multiply_adds_per_second / gpu.scalar_multiply_adds_per_second

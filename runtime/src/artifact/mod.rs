@@ -71,7 +71,7 @@ impl Artifact {
 
     /// Reads the definition of a file of any format version, and where its bundled tensors start. The executable is not
     /// decoded.
-    pub fn load_lasting(path: &Path) -> Result<(String, Option<Bundled>)> {
+    pub fn load_any_version(path: &Path) -> Result<(String, Option<Bundled>)> {
         let mut reader = Reader::open(path)?;
         let version = reader.version()?;
         let definition = reader.definition()?;

@@ -115,7 +115,7 @@ impl Backend for CpuBackend {
         Some(self.cpu.team())
     }
 
-    /// Kernels read the page table where it is.
+    /// Does nothing, since kernels read the host's page table in place.
     fn send_pages(&mut self, _: &[u32], _: &mut dyn Iterator<Item = Range<usize>>) -> Result<()> {
         Ok(())
     }
@@ -152,7 +152,7 @@ impl Backend for CpuBackend {
         Ok(shares.map(|shares| shares.into_iter().flatten().collect()))
     }
 
-    /// The logits are read from the arena.
+    /// Does nothing, since the logits are read from the arena.
     fn fetch_logits(&mut self, _: usize, _: usize) -> Result<()> {
         Ok(())
     }

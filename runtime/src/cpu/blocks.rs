@@ -1,8 +1,9 @@
-//! Cuts a call's rows into blocks.
+//! Cuts the rows of a kernel call into blocks, each of which lies within one sequence's rows or one expert's.
 
 use std::ops::Range;
 
-/// Divides the rows of one call into blocks, numbered in order of their rows. Each thread works this out for itself.
+/// The division of one call's rows into blocks, which are numbered in order of their rows. Each thread works it out for
+/// itself.
 pub(super) struct Cutter {
     /// The runs that are not empty.
     runs: Vec<Run>,

@@ -1,4 +1,4 @@
-//! Makes kernels callable. They have no relocations, so loading is a copy.
+//! Loads kernels' machine code into executable memory. It has no relocations, so loading is a copy.
 
 use std::fs::File;
 use std::io::Write;
@@ -61,7 +61,7 @@ impl Code {
     }
 }
 
-/// x86 keeps its instruction cache coherent by itself.
+/// Does nothing, since x86 keeps its instruction cache coherent by itself.
 #[cfg(target_arch = "x86_64")]
 fn flush_instruction_cache(_: &[u8]) {}
 

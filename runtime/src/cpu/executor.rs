@@ -1,7 +1,7 @@
 //! Runs launches on a team of threads.
 //!
 //! A call's work items are its (block, tile) pairs, block-major. A thread that finds none left to claim goes straight
-//! on to the launch's next call; threads meet only between launches.
+//! on to the launch's next call, so there is a barrier only between launches.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -31,7 +31,8 @@ struct Worker {
     cutter: Cutter,
     workspace: Address,
     scratch: Address,
-    /// While timing is on: for each call of each plan, the time spent in it, and the time spent waiting after it.
+    /// The time spent in each call of each plan, and the time spent waiting after it. It is kept only while timing is
+    /// on.
     times: Vec<Vec<[Duration; 2]>>,
 }
 
@@ -85,7 +86,7 @@ impl Executor {
                     unsafe { worker.run_call(program, index, call, tables) };
                     lap(&mut worker, call, 0);
                 }
-                member.meet();
+                member.barrier();
                 lap(&mut worker, &launch[0], 1);
             }
         });
@@ -96,8 +97,8 @@ impl Executor {
         self.team.lock().expect("a job that panics aborts").run(&|member| job(member.thread));
     }
 
-    /// Times all calls from now on, and returns their seconds since it was last called: for each call of each plan, the
-    /// mean over the threads. A launch's calls share the wait at its end in proportion to their work.
+    /// Turns timing on, and returns the seconds of each call of each plan since this was last called, as a mean over
+    /// the threads. A launch's calls share the wait at its end in proportion to their work.
     pub(super) fn lap(&mut self, program: &Program) -> Vec<Vec<f64>> {
         let zeros = |plan: &Vec<Vec<BoundCall>>| vec![[Duration::ZERO; 2]; plan.iter().flatten().count()];
         let take = |worker: &mut Padded<Mutex<Worker>>| {
@@ -121,8 +122,8 @@ impl Executor {
     }
 }
 
-/// The memory of one thread: a workspace and then the largest kernel's scratch, padded so that no two threads share a
-/// cache line.
+/// The bytes that each thread needs: a workspace and then the largest kernel's scratch, padded so that no two threads
+/// share a cache line.
 pub(super) fn bytes_per_thread(executable: &Executable) -> usize {
     let Some(code) = executable.cpu_code() else { return 0 };
     let scratch = code.kernels.iter().map(|kernel| kernel.scratch_bytes).max().unwrap_or(0);

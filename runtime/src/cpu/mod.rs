@@ -40,10 +40,10 @@ pub(crate) struct Cpu {
     weights: Arc<Weights>,
 }
 
-/// How the experts that a router has chosen get into memory.
+/// The means by which the experts that a router has chosen are brought into memory.
 struct Pager {
-    /// Whether the weights that the CPU reads where they are mapped exceed its memory. Only then are experts read ahead,
-    /// as asking for pages that are there already would only cost time.
+    /// Whether the mapped weights that the CPU reads exceed its memory. Only then are experts read ahead, since asking
+    /// for pages that are already in memory would only cost time.
     is_paging: bool,
     resident: Option<Resident>,
     executable: Arc<Executable>,
@@ -76,7 +76,8 @@ impl Cpu {
         let placement = Placement::choose(&topology, options.threads, local.sharing);
         let executor = Executor::new(executable, options.limits.max_batch, &placement)?;
 
-        // Weights that come and go would lose their place, and a huge page would evict more than it brings.
+        // Weights that are paged in and out would lose their NUMA placement, and a huge page would evict more than it
+        // brings.
         let staying = read_whole(executable, weights, resident.as_ref()).filter(|_| !is_paging);
         let staying: Vec<_> = staying.map(|weight| weights.bytes(weight)).collect();
         let huge_pages = topology.huge_page_bytes().map(|bytes| HugePages::new(&staying, &placement, bytes));
@@ -94,8 +95,8 @@ impl Cpu {
         })
     }
 
-    /// Pages in the weights that the CPU reads whole, and its small tables, stopping early if `is_enough` returns true. Weights that exceed the
-    /// memory are left alone, as the last would evict the first.
+    /// Pages in the weights that the CPU reads whole, and its small tables, stopping early if `is_enough` returns true.
+    /// Weights that exceed the memory are left alone, as the last would evict the first.
     pub(crate) fn touch_weights(&self, is_enough: &dyn Fn() -> bool) {
         if self.pager.is_paging {
             return;
@@ -116,7 +117,7 @@ impl Cpu {
         &mut self.executor.team
     }
 
-    /// See [`dsc_abi::executable::Transfer::Load`].
+    /// Brings the experts that a router has chosen into memory, as [`dsc_abi::executable::Transfer::Load`] asks.
     pub(crate) fn load(&mut self, routing: &Routing, tables: &Tables) -> Result<()> {
         let Self { buffers, pager, program, .. } = self;
         let Filled { buffer, dim, row_bytes } = routing.choices;
@@ -128,7 +129,7 @@ impl Cpu {
         self.pager.load(routing, choices, &self.program)
     }
 
-    /// The bytes of an expert's `weight`, if they are in memory of the CPU's own.
+    /// The bytes of an expert's `weight`, if it is in the pool of resident experts.
     pub(crate) fn resident(&self, weight: usize) -> Option<&[u8]> {
         self.pager.resident.as_ref()?.bytes(weight)
     }
@@ -143,7 +144,7 @@ impl Cpu {
     }
 }
 
-/// The weights of which the CPU reads all, and not a few rows, where they are mapped.
+/// The mapped weights that the CPU reads whole, as opposed to those of which it looks up a few rows.
 fn read_whole(executable: &Executable, weights: &Weights, resident: Option<&Resident>) -> impl Iterator<Item = usize> {
     let (homes, is_alone) = (executable.homes().weights, matches!(executable.code, Code::Cpu(_)));
     let is_mapped = move |&weight: &usize| resident.is_none_or(|resident| !resident.manages(weight));
@@ -152,7 +153,8 @@ fn read_whole(executable: &Executable, weights: &Weights, resident: Option<&Resi
         .filter(move |&it| (is_alone || homes[it].has(Side::Host)) && weights.is_read_whole(it))
 }
 
-/// The CPU's tables that are worth having wholly in memory. Each new token would otherwise wait for the disk.
+/// The CPU's lookup tables that are small enough to keep wholly in memory. Each new token would otherwise wait for the
+/// disk.
 fn small_tables(executable: &Executable, weights: &Weights) -> impl Iterator<Item = usize> {
     let is_alone = matches!(executable.code, Code::Cpu(_));
     (0..executable.weights.len()).filter(move |&weight| is_alone && weights.is_small_table(weight))

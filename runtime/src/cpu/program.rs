@@ -1,4 +1,4 @@
-//! An executable's plans with every index turned into an address, so that a step looks nothing up.
+//! Resolves every index in an executable's plans to an address, so that a step looks nothing up.
 
 use std::sync::atomic::{AtomicPtr, Ordering};
 
@@ -68,9 +68,9 @@ impl Program {
         })
     }
 
-    /// Has later launches find an entry of a stack at `address`.
+    /// Sets the address at which later launches find this `entry` of a stack.
     pub(super) fn point(&self, stack: usize, entry: usize, address: Address) {
-        // Starting the threads on a launch orders this before their reads.
+        // The store can be relaxed, because starting the threads on a launch orders it before their reads.
         self.stacks[stack][entry].store(address.0, Ordering::Relaxed);
     }
 }

@@ -1,6 +1,7 @@
 //! Keeps the most used experts in memory, and reads the others from disk when they are chosen.
 //!
-//! Left to page them, the system would read a few pages at a time, and let one prompt evict all that decoding needs.
+//! If they were only mapped, the operating system would read a few pages at a time, and would let one prompt evict all
+//! that decoding needs.
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
@@ -12,7 +13,7 @@ use dsc_checkpoint::{DIRECT_ALIGNMENT, DirectReader, Extent};
 
 use super::program::Program;
 use crate::error::{Error, Result};
-use crate::experts::{Arrival, Directory, Experts, Ledger, PoolStatistics, all_bytes, ids};
+use crate::experts::{Arrival, Directory, Experts, PoolStatistics, SavedDirectory, all_bytes, ids};
 use crate::region::{Address, Paging, Region};
 use crate::weights::Weights;
 
@@ -21,7 +22,7 @@ const READERS: usize = 8;
 
 pub(super) struct Resident {
     experts: Experts,
-    ledger: Ledger,
+    saved: SavedDirectory,
     memory: Region<u8>,
     reader: DirectReader,
     /// Where the experts' weights lie on disk, by the weight's index. Other weights have `None`.
@@ -57,7 +58,7 @@ impl Resident {
             extents[weight] = Some(checkpoint.extent_of(weights.bytes(weight)).ok_or(Error::ExpertsNotInFiles)?);
         }
         Ok(Self {
-            ledger: Ledger::open(directory, &experts, weights, Some("resident")),
+            saved: SavedDirectory::open(directory, &experts, weights, Some("resident")),
             experts,
             memory: Region::new(bytes as usize, Paging::Huge, "resident experts")?,
             reader: checkpoint.direct_reader().map_err(Error::WeightsUnreadable)?,
@@ -67,10 +68,10 @@ impl Resident {
     }
 
     pub(super) fn statistics(&self) -> PoolStatistics {
-        self.ledger.directory.statistics()
+        self.saved.directory.statistics()
     }
 
-    /// Whether `weight` is one of the experts', and so is not read where it is mapped.
+    /// Whether `weight` belongs to an expert, and so is read from this pool instead of from its mapped file.
     pub(super) fn manages(&self, weight: usize) -> bool {
         self.extents[weight].is_some()
     }
@@ -89,9 +90,9 @@ impl Resident {
         weights: &Weights,
     ) -> Result<()> {
         let layer = self.experts.layer_of(routing);
-        self.ledger.record(layer, choices);
+        self.saved.record(layer, choices);
         let mut arrivals = Vec::new();
-        for (arrival, evicted) in self.ledger.directory.admit(layer, &self.experts.chosen(layer, ids(choices))) {
+        for (arrival, evicted) in self.saved.directory.admit(layer, &self.experts.chosen(layer, ids(choices))) {
             arrivals.push(arrival);
             // No table is left with the address of a slot that holds something else.
             if let Some((layer, expert)) = evicted {
@@ -102,7 +103,7 @@ impl Resident {
             }
         }
         if let Err(error) = self.read(&arrivals) {
-            arrivals.into_iter().for_each(|arrival| self.ledger.directory.abandon(arrival));
+            arrivals.into_iter().for_each(|arrival| self.saved.directory.abandon(arrival));
             return Err(error);
         }
         for arrival @ Arrival { expert, offset, .. } in arrivals {
@@ -111,7 +112,7 @@ impl Resident {
                 self.places[all[expert]] = Some(start..start + weights.bytes(all[expert]).len());
                 program.point(stack, expert, self.memory.address().plus(start));
             }
-            self.ledger.directory.arrive(arrival);
+            self.saved.directory.arrive(arrival);
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::experts::ExpertStatistics;
 use crate::kv::{KvCacheManager, Move};
-use crate::options::Options;
+use crate::options::SessionOptions;
 use crate::region::{Paging, Region};
 use crate::sampling::{Samples, Sampling, check_finite};
 use crate::tables::Tables;
@@ -36,7 +36,7 @@ pub(crate) struct CudaBackend {
     relay: Region<u8>,
     executable: Arc<Executable>,
     weights: Arc<Weights>,
-    options: Options,
+    options: SessionOptions,
     cache_homes: Vec<Home>,
     /// A buffer for the ranges of the page table that every GPU is to be sent, kept so that a step need not allocate.
     stale_pages: Vec<Range<usize>>,

@@ -15,8 +15,8 @@ use super::placement::Place;
 use super::upload::{Staging, upload_into};
 use crate::cpu::Cpu;
 use crate::error::Result;
-use crate::experts::{Arrival, Directory, Experts, Ledger, PoolStatistics, ids};
-use crate::options::Options;
+use crate::experts::{Arrival, Directory, Experts, PoolStatistics, SavedDirectory, ids};
+use crate::options::SessionOptions;
 use crate::weights::Weights;
 
 /// The most experts that are being copied to the cache at a time. Their slots serve no step meanwhile.
@@ -33,7 +33,7 @@ pub(super) struct ExpertCache {
     /// The table of addresses of each stack.
     tables: Vec<DeviceRange>,
     experts: Experts,
-    ledger: Ledger,
+    saved: SavedDirectory,
     weights: Arc<Weights>,
 }
 
@@ -44,7 +44,7 @@ impl ExpertCache {
         binder: &Binder<'_>,
         weights: &Arc<Weights>,
         bytes: u64,
-        options: &Options,
+        options: &SessionOptions,
     ) -> Result<Self> {
         let Binder { executable, placement, .. } = binder;
         let experts = borrowed_experts(executable, weights.rank(), placement.device);
@@ -59,18 +59,23 @@ impl ExpertCache {
             staging: Staging::new(stream, cache.range())?,
             cache,
             tables: placement.fixed.stacks.iter().map(|place| binder.fixed(place)).collect(),
-            ledger: Ledger::open(directory, &experts, weights, (!must_match_replicas(executable)).then_some("cached")),
+            saved: SavedDirectory::open(
+                directory,
+                &experts,
+                weights,
+                (!must_match_replicas(executable)).then_some("cached"),
+            ),
             experts,
             weights: Arc::clone(weights),
         };
-        let first = this.ledger.directory.fill();
+        let first = this.saved.directory.fill();
         this.upload(stream, &first, None, options.show_progress)?;
         (0..this.experts.shapes().len()).try_for_each(|layer| this.write_tables(stream, layer))?;
         Ok(this)
     }
 
     pub(super) fn statistics(&self) -> PoolStatistics {
-        self.ledger.directory.statistics()
+        self.saved.directory.statistics()
     }
 
     /// Puts the experts that have been copied into service, and starts to copy the next. It waits for nothing. The
@@ -78,7 +83,7 @@ impl ExpertCache {
     pub(super) fn exchange(&mut self, stream: &Stream) -> Result<()> {
         self.receive(stream, false)?;
         let Some(mover) = self.mover.as_ref().filter(|_| self.arriving.is_empty()) else { return Ok(()) };
-        self.arriving.extend(iter::from_fn(|| self.ledger.directory.promote()).take(MOST_ARRIVING));
+        self.arriving.extend(iter::from_fn(|| self.saved.directory.promote()).take(MOST_ARRIVING));
         if !self.arriving.is_empty() {
             let target = |(weight, place): (usize, Place)| (weight, self.cache.range().part(place.start, place.len()));
             // SAFETY: the cache outlives the mover, and no step is given an expert until it has arrived.
@@ -90,8 +95,8 @@ impl ExpertCache {
     /// Counts the top-k ids in `choices`, and returns a test of whether the cache has an expert of that layer.
     pub(super) fn consult(&mut self, routing: &Routing, choices: &[u8]) -> impl Fn(usize) -> bool + use<'_> {
         let layer = self.experts.layer_of(routing);
-        self.ledger.record(layer, choices);
-        let directory = &self.ledger.directory;
+        self.saved.record(layer, choices);
+        let directory = &self.saved.directory;
         move |expert| directory.offset(layer, expert).is_some()
     }
 
@@ -106,8 +111,8 @@ impl ExpertCache {
     ) -> Result<()> {
         self.receive(stream, true)?;
         let layer = self.experts.layer_of(routing);
-        self.ledger.record(layer, choices);
-        let admitted = self.ledger.directory.admit(layer, &self.experts.chosen(layer, ids(choices)));
+        self.saved.record(layer, choices);
+        let admitted = self.saved.directory.admit(layer, &self.experts.chosen(layer, ids(choices)));
         let arrivals: Vec<Arrival> = admitted.into_iter().map(|(arrival, _)| arrival).collect();
         // Experts that the host keeps on disk are read through its resident pool, which may have them already.
         let lacking: Vec<u8> = arrivals.iter().flat_map(|arrival| (arrival.expert as u32).to_le_bytes()).collect();
@@ -127,7 +132,7 @@ impl ExpertCache {
     /// Puts `arrivals` into service if the `outcome` of copying them is a success, and otherwise frees their slots.
     fn settle(&mut self, stream: &Stream, arrivals: &[Arrival], outcome: Result<()>) -> Result<()> {
         let enter = if outcome.is_ok() { Directory::arrive } else { Directory::abandon };
-        arrivals.iter().for_each(|&arrival| enter(&mut self.ledger.directory, arrival));
+        arrivals.iter().for_each(|&arrival| enter(&mut self.saved.directory, arrival));
         let layers = BTreeSet::from_iter(arrivals.iter().map(|arrival| arrival.layer));
         outcome.and_then(|()| layers.into_iter().try_for_each(|layer| self.write_tables(stream, layer)))
     }
@@ -154,7 +159,7 @@ impl ExpertCache {
     /// Points the tables of `layer` at its experts in the cache. No step reads the entries of the others.
     fn write_tables(&self, stream: &Stream, layer: usize) -> Result<()> {
         self.experts.planes(layer).filter(|(_, all, _)| !all.is_empty()).try_for_each(|(stack, all, place)| {
-            let offset = |expert| self.ledger.directory.offset(layer, expert).unwrap_or(0) + place.start;
+            let offset = |expert| self.saved.directory.offset(layer, expert).unwrap_or(0) + place.start;
             let table: Vec<u64> =
                 (0..all.len()).map(|expert| self.cache.range().address + offset(expert) as u64).collect();
             // SAFETY: a copy from ordinary memory has read it when its call returns.

@@ -9,12 +9,12 @@ use dsc_checkpoint::{Checkpoint, DIRECT_ALIGNMENT, DirectReader};
 use super::context::{Context, DeviceRange, Stream};
 use super::memory::Pinned;
 use crate::error::{Error, Result};
-use crate::options::Options;
+use crate::options::SessionOptions;
 use crate::region::{Paging, Region};
 use crate::weights::Weights;
 
-/// The size of one copy. A step's own copies may have to wait for the bus until it is over, which at this size takes some
-/// tens of microseconds.
+/// The size of one copy. A step's own copies may have to wait for the bus until it is over, which at this size takes
+/// some tens of microseconds.
 const PIECE_BYTES: usize = 1 << 20;
 
 /// An order for the mover: the indices of some weights, each with its place on the device.
@@ -28,7 +28,7 @@ pub(super) struct Mover {
 }
 
 impl Mover {
-    pub(super) fn start(context: &Arc<Context>, weights: Arc<Weights>, options: &Options) -> Result<Self> {
+    pub(super) fn start(context: &Arc<Context>, weights: Arc<Weights>, options: &SessionOptions) -> Result<Self> {
         // A host that keeps experts in a pool of its own has no page cache to spare, so they are read from disk
         // directly.
         let checkpoint = weights.checkpoint().filter(|_| options.resident_experts.is_some());

@@ -14,7 +14,7 @@ use super::nccl::nccl_bytes;
 use super::sampling;
 use crate::error::CudaError;
 use crate::footprint::{Footprint, sum};
-use crate::options::Options;
+use crate::options::SessionOptions;
 use crate::tables::table_bytes;
 
 /// A range of bytes within an allocation.
@@ -116,7 +116,7 @@ pub fn usable_bytes(free: u64, layout: ParallelConfig) -> u64 {
 pub(super) fn check_fit(
     executable: &Executable,
     code: &CudaCode,
-    options: &Options,
+    options: &SessionOptions,
     (device, name): (usize, &str),
     free: u64,
 ) -> Result<u64, CudaError> {

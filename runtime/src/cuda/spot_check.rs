@@ -14,7 +14,7 @@ use super::memory::Allocation;
 use super::simulator::Simulator;
 use crate::buffers::{Buffers, Memory};
 use crate::error::{CudaError, Error, Result};
-use crate::options::Options;
+use crate::options::SessionOptions;
 use crate::tables::Tables;
 use crate::weights::Weights;
 
@@ -53,7 +53,7 @@ impl SpotChecker {
         executable: Arc<Executable>,
         stand_in: &Executable,
         weights: &Arc<Weights>,
-        options: &Options,
+        options: &SessionOptions,
     ) -> Result<Self> {
         let simulator = Simulator::load(executable, CudaError::CannotSample)?;
         let executable = &simulator.executable;

@@ -1,4 +1,5 @@
-//! Pools that hold the most used of a model's routed experts: a GPU's cache of them, or a CPU's memory in front of a disk.
+//! Pools that hold the most used of a model's routed experts: a GPU's cache of them, or a CPU's memory in front of a
+//! disk.
 //!
 //! Kernels reach experts through tables of addresses, so moving one changes no code.
 
@@ -81,12 +82,12 @@ impl Experts {
 }
 
 /// A [`Directory`] whose counts of use are saved to a file, so that the next run starts with the right experts.
-pub(crate) struct Ledger {
+pub(crate) struct SavedDirectory {
     pub(crate) directory: Directory,
     file: Option<UsageFile>,
 }
 
-impl Ledger {
+impl SavedDirectory {
     /// Loads into `directory` the counts that were last saved for these `experts` in the pool called `name`. A pool
     /// with no name is neither loaded nor saved.
     pub(crate) fn open(mut directory: Directory, experts: &Experts, weights: &Weights, name: Option<&str>) -> Self {
@@ -115,7 +116,7 @@ impl Ledger {
     }
 }
 
-impl Drop for Ledger {
+impl Drop for SavedDirectory {
     fn drop(&mut self) {
         self.save();
     }

@@ -15,7 +15,7 @@ use crate::backend::{Backend, Portion, Setup};
 use crate::backends;
 use crate::error::{Error, Result};
 use crate::kv::KvCacheManager;
-use crate::options::Options;
+use crate::options::SessionOptions;
 use crate::sampling::Sampling;
 use crate::tables::Tables;
 use crate::weights::Weights;
@@ -67,7 +67,7 @@ pub(super) fn follow_over(link: &Link, prepare: impl FnOnce(Lead) -> Result<Memb
             return Err(Readiness::OtherWeights);
         }
         let options =
-            Options { threads, isa, limits, shared, expert_cache, resident_experts: None, show_progress: false };
+            SessionOptions { threads, isa, limits, shared, expert_cache, resident_experts: None, show_progress: false };
         Follower::new(link, executable, &weights, &options).map_err(|error| {
             Readiness::Failed(error.help().map_or_else(|| error.to_string(), |help| format!("{error}; {help}")))
         })
@@ -83,7 +83,7 @@ pub(super) fn follow_over(link: &Link, prepare: impl FnOnce(Lead) -> Result<Memb
 }
 
 impl Follower {
-    fn new(link: &Link, executable: Arc<Executable>, weights: &Weights, options: &Options) -> Result<Self> {
+    fn new(link: &Link, executable: Arc<Executable>, weights: &Weights, options: &SessionOptions) -> Result<Self> {
         backends::check(&executable, options)?;
         if weights.table() != executable.weights {
             return Err(Error::ForeignWeights);

@@ -15,7 +15,7 @@ use crate::comm::LocalRank;
 use crate::cuda;
 use crate::error::{Error, Result};
 use crate::kv::{KvCacheManager, Move};
-use crate::options::Options;
+use crate::options::SessionOptions;
 use crate::sampling::{Samples, Sampling};
 use crate::tables::Step;
 use crate::weights::Weights;
@@ -37,7 +37,7 @@ impl Peers {
     pub(crate) fn start(
         executable: &Arc<Executable>,
         weights: &Arc<Weights>,
-        options: &Options,
+        options: &SessionOptions,
         world: Option<&World>,
     ) -> Result<Option<Self>> {
         let layout = executable.layout;

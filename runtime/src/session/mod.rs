@@ -26,7 +26,7 @@ use crate::cuda::SpotChecker;
 use crate::error::{Error, Result};
 use crate::experts::ExpertStatistics;
 use crate::kv::{KvCacheManager, SequenceId, Snapshots};
-use crate::options::Options;
+use crate::options::SessionOptions;
 use crate::ranks::{Peers, World};
 use crate::tables::Tables;
 use crate::weights::Weights;
@@ -35,7 +35,7 @@ use crate::weights::Weights;
 pub struct Session {
     executable: Arc<Executable>,
     weights: Arc<Weights>,
-    options: Options,
+    options: SessionOptions,
     /// The KV cache manager of each group of ranks. `snapshots` has an entry for each group too. Only rank 0 tracks
     /// sequences.
     kv_managers: Vec<KvCacheManager>,
@@ -54,7 +54,7 @@ impl Session {
     /// it opens a GPU for each rank instead, and uploads the weights.
     ///
     /// Steps will run the executable's machine code, so it must come from a source that is trusted.
-    pub fn new(executable: Arc<Executable>, weights: Arc<Weights>, options: Options) -> Result<Self> {
+    pub fn new(executable: Arc<Executable>, weights: Arc<Weights>, options: SessionOptions) -> Result<Self> {
         Self::start(executable, weights, options, None)
     }
 
@@ -63,7 +63,7 @@ impl Session {
         world: &World,
         executable: Arc<Executable>,
         weights: Arc<Weights>,
-        options: Options,
+        options: SessionOptions,
     ) -> Result<Self> {
         Self::start(executable, weights, options, Some(world))
     }
@@ -71,7 +71,7 @@ impl Session {
     fn start(
         executable: Arc<Executable>,
         weights: Arc<Weights>,
-        options: Options,
+        options: SessionOptions,
         world: Option<&World>,
     ) -> Result<Self> {
         executable.validate().map_err(|problem| Error::Inconsistent { problem })?;
@@ -123,7 +123,7 @@ impl Session {
     }
 
     /// The options that the session was made with.
-    pub fn options(&self) -> &Options {
+    pub fn options(&self) -> &SessionOptions {
         &self.options
     }
 

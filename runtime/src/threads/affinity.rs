@@ -1,4 +1,4 @@
-//! Holds a thread to its [`Pin`], and lets it go while other programs compete for those CPUs.
+//! Pins a thread to the CPUs of its [`Pin`], and unpins it while other programs compete for them.
 //!
 //! Nothing here allocates, as it runs at the start of a step. On systems other than Linux it does nothing.
 
@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 
 use crate::topology::{Mask, Pin};
 
-/// How often a thread looks whether it is crowded.
+/// How often a thread checks whether its CPUs are crowded.
 const REVIEW_PERIOD: Duration = Duration::from_millis(200);
 
-/// A thread is crowded if it spends more than one part in this many waiting for a CPU.
+/// The threshold of crowding: a thread is crowded if it spends more than one part in this many waiting for a CPU.
 const WAITING_PARTS: u32 = 10;
 
-/// A crowded thread stays unpinned this many times as long as it took to notice, so that trying again costs little.
+/// The time for which a crowded thread stays unpinned, as a multiple of the time that it took to notice. So trying
+/// again costs little.
 const BACK_OFF: u32 = 50;
 
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
@@ -32,7 +33,7 @@ pub(super) struct Affinity {
     holds: bool,
 }
 
-/// What the scheduler tells of the competition for CPUs.
+/// The operating system's figures on the competition for CPUs.
 #[derive(Clone, Copy)]
 struct Load {
     /// How long the calling thread has been runnable but not running, since it started.
@@ -69,7 +70,7 @@ impl Affinity {
         }
     }
 
-    /// Whether the pin should hold. It never does on a system that cannot tell when it would be in the way.
+    /// Decides whether the thread should be pinned. It never is on a system that does not report its load.
     fn review(&mut self, now: Instant, load: impl FnOnce() -> Option<Load>) -> bool {
         if self.reviewed.is_some_and(|(then, _)| now - then < REVIEW_PERIOD) {
             return self.holds;

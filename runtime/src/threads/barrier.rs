@@ -2,8 +2,8 @@
 //! decode kernel.
 //!
 //! A thread arrives at its cluster's counter, and the last to arrive at a counter goes on to its parent. So few threads
-//! contend for any cache line, and only one from each node leaves that node. The last to arrive at the root opens a gate
-//! for each cluster. A team of one cluster has one counter and one gate.
+//! contend for any cache line, and only one from each node leaves that node. The last to arrive at the root opens a
+//! gate for each cluster. A team of one cluster has one counter and one gate.
 
 use std::sync::atomic::{AtomicUsize, Ordering, fence};
 use std::sync::{Condvar, Mutex};
@@ -21,14 +21,14 @@ pub(super) struct Barrier {
     clusters: Vec<usize>,
     /// The counter of each cluster, and then the inner ones.
     counters: Vec<Padded<Counter>>,
-    /// For each cluster, how many times all threads have reached the barrier. A gate has its own cache line, so that
-    /// waiters do not slow arrivals.
+    /// The gate of each cluster, which counts how many times all threads have reached the barrier. A gate has its own
+    /// cache line, so that waiters do not slow arrivals.
     gates: Vec<Padded<AtomicUsize>>,
     /// The number of sleeping threads. A thread counts itself here before it last reads its gate, and the last to
     /// arrive opens the gates before it reads this. So one of them sees the other.
     sleepers: AtomicUsize,
     asleep: Mutex<()>,
-    met: Condvar,
+    opened: Condvar,
 }
 
 struct Counter {
@@ -51,30 +51,30 @@ impl Barrier {
             gates: all().map(|_| Padded::default()).collect(),
             sleepers: AtomicUsize::new(0),
             asleep: Mutex::new(()),
-            met: Condvar::new(),
+            opened: Condvar::new(),
         }
     }
 
-    /// Returns when all threads have called it. Each then sees what every other wrote before.
+    /// Returns when all threads have called it. Each then sees what every other wrote before its call.
     pub(super) fn wait(&self, thread: usize, waiter: Waiter) {
         let cluster = self.clusters[thread];
         let gate = &self.gates[cluster].0;
-        let meetings = gate.load(Ordering::Relaxed);
-        let have_met = || gate.load(Ordering::SeqCst) != meetings;
+        let generation = gate.load(Ordering::Relaxed);
+        let is_open = || gate.load(Ordering::SeqCst) != generation;
         let lock = || self.asleep.lock().expect("nothing panics under this lock");
         if self.arrive(cluster) {
-            // The next meeting cannot end without this thread, so it opens every gate before any opens again.
-            self.gates.iter().for_each(|gate| gate.0.store(meetings.wrapping_add(1), Ordering::Release));
+            // The next barrier cannot complete without this thread, so it opens every gate before any opens again.
+            self.gates.iter().for_each(|gate| gate.0.store(generation.wrapping_add(1), Ordering::Release));
             fence(Ordering::SeqCst);
             if self.sleepers.load(Ordering::SeqCst) > 0 {
                 // A thread that holds the lock is between its last check and its sleep, and would miss the
                 // notification.
                 drop(lock());
-                self.met.notify_all();
+                self.opened.notify_all();
             }
-        } else if !waiter.stay_awake_until(have_met, Duration::MAX) {
+        } else if !waiter.stay_awake_until(is_open, Duration::MAX) {
             self.sleepers.fetch_add(1, Ordering::SeqCst);
-            drop(self.met.wait_while(lock(), |()| !have_met()));
+            drop(self.opened.wait_while(lock(), |()| !is_open()));
             self.sleepers.fetch_sub(1, Ordering::Relaxed);
         }
     }
@@ -128,7 +128,7 @@ mod tests {
         let large = [Machine::epyc().placement(128), Placement::unpinned(73)];
         for (placement, waiter) in small.chain(large.map(|placement| (placement, Waiter::Sleeps))) {
             let (threads, barrier, arrivals) = (placement.threads(), Barrier::new(&placement), AtomicUsize::new(0));
-            let meet = |thread| {
+            let pass = |thread| {
                 arrivals.fetch_add(1, Ordering::Relaxed);
                 barrier.wait(thread, waiter);
                 let seen = arrivals.load(Ordering::Relaxed);
@@ -136,7 +136,7 @@ mod tests {
                 seen
             };
             std::thread::scope(|scope| {
-                let start = |thread| scope.spawn(move || [thread; 50].map(meet));
+                let start = |thread| scope.spawn(move || [thread; 50].map(pass));
                 for handle in Vec::from_iter((0..threads).map(start)) {
                     assert_eq!(handle.join().unwrap(), std::array::from_fn(|round| (round + 1) * threads));
                 }

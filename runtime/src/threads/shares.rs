@@ -8,8 +8,9 @@
 //! finishes its share, so a thief need not look everywhere: it has a short list of victims, the nearest first.
 //!
 //! A share's state is one word: the items claimed from its front in the low half, and those from its back in the high
-//! half. A claim is one atomic addition, and gets as many of its items as earlier claims have left. There are two banks of
-//! words. While a launch uses one, each thread clears its words in the other, so clearing needs no barrier of its own.
+//! half. A claim is one atomic addition, and gets as many of its items as earlier claims have left. There are two banks
+//! of words. While a launch uses one, each thread clears its words in the other, so clearing needs no barrier of its
+//! own.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,8 +22,9 @@ use crate::topology::Placement;
 const FRONT: u64 = 1;
 const BACK: u64 = 1 << 32;
 
-/// A claim takes this fraction of what a share has left. An atomic operation waits for the thread's stores, which stalls
-/// its stream of weights, so claims should be few. Shrinking ones still let the threads finish together.
+/// The fraction of a share's remaining items that a claim takes, as its divisor. An atomic operation waits for the
+/// thread's stores, which stalls its stream of weights, so claims should be few. Shrinking ones still let the threads
+/// finish together.
 const CLAIM_DIVISOR: usize = 3;
 
 /// The work items of a call, which are numbered block-major.
@@ -69,7 +71,7 @@ struct Claim {
 }
 
 impl Claimant {
-    /// A claimant for each thread, for launches of up to `max_calls`.
+    /// Makes a claimant for each thread, for launches of up to `max_calls`.
     pub(crate) fn team(placement: &Placement, max_calls: usize) -> impl Iterator<Item = Self> {
         let (threads, nodes) = (placement.threads(), placement.nodes.len());
         let claims: Arc<[_]> = (0..max_calls * 2 * threads).map(|_| Padded::default()).collect();
@@ -158,7 +160,7 @@ impl Share {
         Claim { items: first..first + count, left: left - count }
     }
 
-    /// The number in `grid` of one of the node's items.
+    /// Converts the index of one of the node's items to its number in `grid`.
     fn number(&self, item: usize, grid: Grid) -> usize {
         item / self.tiles.len() * grid.tiles + self.tiles.start + item % self.tiles.len()
     }
@@ -199,7 +201,7 @@ mod tests {
     use crate::threads::Team;
     use crate::topology::machines::Machine;
 
-    /// The items that `thread` runs if no other thread turns up.
+    /// The items that `thread` runs if no other thread takes part.
     fn alone(placement: &Placement, thread: usize, grid: Grid) -> Vec<usize> {
         let (mut claimant, mut order) = (Claimant::team(placement, 1).nth(thread).unwrap(), Vec::new());
         claimant.begin_launch(1);
@@ -267,7 +269,7 @@ mod tests {
                         let threads = [usize::MAX, 1, 3, 5][call];
                         claimant.work(call, *grid, threads, |item| _ = runs[item].fetch_add(1, Ordering::Relaxed));
                     }
-                    member.meet();
+                    member.barrier();
                 }
             });
             let mut runs = launches.iter().flatten().flat_map(|(_, runs)| runs);

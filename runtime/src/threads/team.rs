@@ -1,4 +1,4 @@
-//! Threads that outlive a step and all run the same job.
+//! A pool of threads that outlive a step, and that all run the same job.
 
 use std::cell::UnsafeCell;
 use std::io;
@@ -17,15 +17,15 @@ use crate::topology::Placement;
 /// How long an idle worker yields before it parks: enough for the caller to sample a token and come back.
 const PATIENCE: Duration = Duration::from_millis(3);
 
-/// A fixed number of threads, of which the caller is number 0.
+/// A fixed number of threads, of which the calling thread is number 0.
 pub(crate) struct Team {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
-    /// Where the caller should run.
+    /// The pin of the calling thread.
     affinity: Option<Affinity>,
 }
 
-/// One thread's part in a job.
+/// The handle that a job is given on each thread.
 pub(crate) struct Member<'a> {
     pub(crate) thread: usize,
     shared: &'a Shared,
@@ -118,13 +118,13 @@ impl Shared {
             // The others would wait for this thread for ever.
             std::process::abort();
         }
-        member.meet();
+        member.barrier();
     }
 }
 
 impl Member<'_> {
     /// Waits at a barrier for all the other threads, which must call this equally often in one job.
-    pub(crate) fn meet(&self) {
+    pub(crate) fn barrier(&self) {
         self.shared.barrier.wait(self.thread, self.shared.waiter);
     }
 }

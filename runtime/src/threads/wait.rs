@@ -1,11 +1,11 @@
-//! How a thread passes the time until another is ready.
+//! The ways in which a thread waits for another: spinning, yielding and sleeping.
 
 use std::num::NonZero;
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// How often to spin before yielding: some tens of microseconds. Spinning for longer starves a thread that waits for
-/// the same core.
+/// How many times to spin before yielding, which takes some tens of microseconds. Spinning for longer starves a thread
+/// that waits for the same core.
 const SPINS: usize = 1024;
 
 #[derive(Clone, Copy)]

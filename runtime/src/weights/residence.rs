@@ -61,8 +61,8 @@ impl HugePages {
     }
 }
 
-/// Pages `weights` in, with each node's part in that node's memory. Does nothing on a machine with one node, if a node's
-/// part would not fit, or if the user has set a memory policy.
+/// Pages `weights` in, with each node's part in that node's memory. Does nothing on a machine with one node, if a
+/// node's part would not fit, or if the user has set a memory policy.
 ///
 /// The threads that will read a part page it in, which puts most new pages in the right node. They then move the rest:
 /// those that were cached already, and those that another node's thread read ahead.
@@ -71,7 +71,7 @@ pub(crate) fn distribute(weights: &[&[u8]], placement: &Placement, team: &mut Te
     team.run(&|member| {
         let node = placement.nodes.partition_point(|node| node.threads.end <= member.thread);
         shares[node].page_in();
-        member.meet();
+        member.barrier();
         shares[node].gather();
     });
 }

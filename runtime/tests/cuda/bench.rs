@@ -12,7 +12,7 @@ use dsc_abi::executable::{
 };
 use dsc_abi::{Format, Limits, PAGE_POSITIONS, ParallelConfig, TokenDim};
 use dsc_checkpoint::Checkpoint;
-use dsc_runtime::{Options, Result, Sampling, Segment, Session, Weights};
+use dsc_runtime::{Result, Sampling, Segment, Session, SessionOptions, Weights};
 use libloading::Library;
 
 /// Odd, and more than a block has threads.
@@ -175,7 +175,7 @@ pub(crate) fn start(_: &Simulator, executable: Executable, rows: &[Vec<f32>]) ->
     let file = [&(header.len() as u64).to_le_bytes()[..], header.as_bytes(), &data].concat();
     fs::write(dir.path().join("model.safetensors"), file).unwrap();
     let weights = Weights::from_checkpoint(&executable.weights, Checkpoint::open(dir.path()).unwrap(), Vec::new())?;
-    let options = Options::new(&executable);
+    let options = SessionOptions::new(&executable);
     Session::new(Arc::new(executable), Arc::new(weights), options)
 }
 

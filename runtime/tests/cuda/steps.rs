@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dsc_abi::executable::{Cache, Code, Part, Role, Weight};
 use dsc_abi::{Format, Limits};
 use dsc_runtime::cuda::{self, CudaError};
-use dsc_runtime::{Error, Footprint, Memory, Options, Random, Sampling, Segment, SequenceId, Session, Weights};
+use dsc_runtime::{Error, Footprint, Memory, Random, Sampling, Segment, SequenceId, Session, SessionOptions, Weights};
 use miette::Diagnostic;
 
 use crate::bench::{self, LIMITS, ROWS, Simulator, VOCABULARY};
@@ -145,7 +145,7 @@ fn a_table_counts_towards_device_memory() {
         Weights::random_with(&executable.weights, Random { seed: 0, overlaps: true, ..Random::default() }, Vec::new())
             .unwrap(),
     );
-    let (options, mut refusal) = (Options::new(&executable), None);
+    let (options, mut refusal) = (SessionOptions::new(&executable), None);
     assert_eq!(simulator.count(|| refusal = Session::new(Arc::new(executable), weights, options).err()), [0; 6]);
     let message = refusal.unwrap().to_string();
     assert!(message.contains("of device memory (weights 204.8 GB"), "{message}");

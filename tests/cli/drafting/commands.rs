@@ -1,4 +1,4 @@
-//! What the commands do with drafting, and what they refuse.
+//! Tests what the commands do with drafting, and what they refuse.
 
 use serde_json::{Value, json};
 

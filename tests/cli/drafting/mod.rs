@@ -1,4 +1,4 @@
-//! Drafting: the drafters' own numbers, the sameness of replies, and what the commands say.
+//! Tests speculative decoding: the drafters' logits, that replies do not change, and what the commands say.
 
 mod commands;
 mod numbers;
@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::sandbox::{Sandbox, Tensor};
 
-/// A checkpoint that [`Sandbox::with_v4_dspark`] makes.
+/// The name of the checkpoint that [`Sandbox::with_v4_dspark`] makes.
 const V4_DSPARK: &str = "v4-dspark";
 
 impl Sandbox {

@@ -1,4 +1,4 @@
-//! The logits of drafts, against those of other implementations.
+//! Compares the logits of drafts with those of other implementations.
 
 use std::num::NonZeroUsize;
 
@@ -43,8 +43,8 @@ fn dspark_conforms_with_packed_caches() {
     assert_close(&found, &expected, case["tolerance_cache_rounded"].as_f64().unwrap(), "the first draft");
 }
 
-/// The prompt is longer than the windows and the indexer's selection. The main model's states come from dsc, which the
-/// ordinary cases check.
+/// Asserts that the drafter of `name` agrees with the reference's `draft`. The prompt is longer than the windows and
+/// the indexer's selection. The main model's states come from dsc, since the conformance cases check those.
 fn assert_agrees(sandbox: &Sandbox, name: &str, guesses: usize, draft: fn(&Reference, &[usize], usize) -> Drafts) {
     let mut tokens: Vec<usize> = (0..29).map(|nth| (nth * nth * 7 + 3) % 384).collect();
     let ids = |tokens: &[usize]| tokens.iter().map(usize::to_string).collect::<Vec<_>>().join(",");

@@ -1,6 +1,6 @@
-//! The drafters of V3.2 and V4 in f64, written from their formulas. It shares no code with dsc.
+//! A reference for the drafters of V3.2 and V4 in f64, written from their formulas. It shares no code with dsc.
 //!
-//! Each takes the tokens up to the one that the main model has chosen but not read, and drafts greedily.
+//! Each drafter takes the tokens up to the one that the main model has chosen but not read, and drafts greedily.
 
 use std::collections::BTreeMap;
 use std::f64::consts::PI;
@@ -23,7 +23,7 @@ pub(super) struct Reference {
     tensors: BTreeMap<String, (Vector, usize)>,
 }
 
-/// What V3.2's attention keeps of a position.
+/// The KV cache entry of one position in V3.2's attention.
 struct Latent {
     latent: Vector,
     key: Vector,
@@ -53,13 +53,13 @@ fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
 
-/// A `sink` of minus infinity takes no probability.
+/// The softmax of `scores` beside an attention `sink`. A sink of minus infinity takes no probability.
 fn softmax(scores: &[f64], sink: f64) -> Vector {
     let total = sink.exp() + scores.iter().map(|score| score.exp()).sum::<f64>();
     scores.iter().map(|score| score.exp() / total).collect()
 }
 
-/// The places of the `count` largest.
+/// The indices of the `count` largest scores.
 fn top(scores: &[f64], count: usize) -> Vec<usize> {
     let mut places: Vec<usize> = (0..scores.len()).collect();
     places.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
@@ -67,7 +67,7 @@ fn top(scores: &[f64], count: usize) -> Vec<usize> {
     places
 }
 
-/// Turns the pair of elements that `pair` gives for each frequency.
+/// Applies RoPE, rotating the pair of elements that `pair` gives for each frequency.
 fn rotate(x: &[f64], position: f64, frequencies: &[f64], pair: impl Fn(usize) -> (usize, usize)) -> Vector {
     let mut turned = x.to_vec();
     for (nth, frequency) in frequencies.iter().enumerate() {
@@ -161,7 +161,8 @@ impl Reference {
         (0..width as i32 / 2).map(|nth| self.real("rope_theta").powf(-2.0 * f64::from(nth) / width)).collect()
     }
 
-    /// The shared expert, and the `chosen` ones by their affinities. Each has the matrices `names`.
+    /// The sum of the shared expert and of the `chosen` ones, weighted by their affinities. Each has the matrices
+    /// `names`.
     fn experts(
         &self,
         at: &str,
@@ -203,7 +204,7 @@ impl Reference {
     }
 }
 
-/// V3.2.
+/// The layers of V3.2.
 impl Reference {
     pub(super) fn v32_mtp(&self, tokens: &[usize], guesses: usize) -> Drafts {
         let at = |name: &str| format!("model.layers.{}.{name}", self.size("num_hidden_layers"));
@@ -289,7 +290,7 @@ impl Reference {
     }
 }
 
-/// V4. The streams of a token lie one after another.
+/// The layers of V4. The residual streams of a token lie one after another.
 impl Reference {
     pub(super) fn v4_mtp(&self, tokens: &[usize], guesses: usize) -> Drafts {
         let (states, mut window) = (Vec::from_iter(self.last_layer().iter().map(|x| x.to_vec())), Vec::new());

@@ -1,4 +1,4 @@
-//! Drafting changes no token and no log-probability, in the default numerics.
+//! Tests that drafting changes no token and no log-probability, in the default numerics.
 
 use std::num::NonZeroUsize;
 use std::path::Path;
@@ -13,7 +13,7 @@ use crate::sandbox::Sandbox;
 
 const LIMITS: &str = "--max-batch 3 --max-context 192 --prefill-chunk 112";
 
-/// An artifact keeps this process away from the user's compile cache.
+/// Compiles `name` to an artifact, which keeps this process away from the user's compile cache.
 fn compile(sandbox: &Sandbox, name: &str) -> std::path::PathBuf {
     sandbox.dsc(&format!("compile {name} {LIMITS}")).succeeded();
     sandbox.path(&format!("{name}.dsc"))
@@ -45,8 +45,9 @@ fn prompt_of(sandbox: &Sandbox, name: &str) -> Vec<u32> {
     serde_json::from_value::<Vec<u32>>(case["prompt_ids"].clone()).unwrap().into_iter().take(100).collect()
 }
 
-/// A greedy request, a seeded one with penalties, and one with a grammar. The first has the prompt that a drafter may
-/// have been fitted to. The second keeps to two tokens, so that a lookup has guesses. The later replies cross a page.
+/// Three requests: a greedy one, a seeded one with penalties, and one with a grammar. The first has the prompt that a
+/// drafter may have been fitted to. The second uses only two tokens, so that a lookup finds guesses. The later replies
+/// cross a page.
 fn requests(prompt: &[u32]) -> [(Vec<u32>, Request); 3] {
     let sampling = SamplingOptions { temperature: Some(3.0), top_k: Some(3), ..SamplingOptions::default() };
     let penalties = Penalties { frequency: 0.1, bias: vec![(40, 50.0), (41, 50.0)], ..Penalties::default() };
@@ -75,8 +76,8 @@ fn together(engine: &mut Engine, requests: &[(Vec<u32>, Request)]) -> (Vec<Compl
     (replies, rounds)
 }
 
-/// Tries each source of guesses that the model has, with every number of them and with that left open. The model is
-/// also its own draft model, whose guesses mostly stand.
+/// Asserts that replies are the same with each source of guesses that the model has, for every number of guesses and
+/// with the number left open. The model is also its own draft model, whose guesses are mostly accepted.
 fn assert_same(sandbox: &Sandbox, name: &str, has_drafter: bool) {
     let (artifact, requests) = (compile(sandbox, name), requests(&prompt_of(sandbox, name)));
     // A drafter and more rows of logits change how the model itself is compiled, which must not change a bit either.
@@ -161,7 +162,8 @@ fn a_prefix_hit_and_a_preemption_leave_the_drafts_as_they_were() {
             (reply.rounds().to_vec(), reply.completion().cached_tokens, [prompt, reply.token_ids()].concat())
         };
         let mut engine = load(&artifact, options.clone());
-        // The reply fills the first page, and the prompts after it part ways with it after that page and within the next.
+        // The reply fills the first page, and the prompts after it part ways with it after that page and within the
+        // next.
         let first = run(&mut engine, &prompt[..50]).2;
         for (shared, reuses) in [(70, true), (64, false), (66, true)] {
             let next = [&first[..shared], &[5, 6, 7]].concat();

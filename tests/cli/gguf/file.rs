@@ -23,7 +23,7 @@ pub(crate) struct Gguf {
 #[derive(Clone)]
 pub(crate) struct Tensor {
     pub(crate) name: String,
-    /// The extents in numbers, outermost first.
+    /// The tensor's dimensions, counted in numbers, with the outermost first.
     pub(crate) shape: Vec<usize>,
     pub(crate) type_id: u32,
     pub(crate) data: Vec<u8>,
@@ -148,7 +148,7 @@ impl Gguf {
         self
     }
 
-    /// The files of the model in so many parts, with their names. As llama.cpp can, it leaves the first without tensors.
+    /// Splits the model into so many files, and names them. The first has no tensors, as llama.cpp may leave it.
     pub(crate) fn split(&self, stem: &str, count: usize) -> Vec<(String, Vec<u8>)> {
         let part = |number: usize| {
             let tensors = self.tensors.iter().skip(number.saturating_sub(1)).step_by(count - 1).filter(|_| number > 0);

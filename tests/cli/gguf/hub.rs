@@ -1,4 +1,4 @@
-//! GGUF models on a hub, played by a server on the loopback interface.
+//! Tests downloading GGUF models from a mock hub on the loopback interface.
 
 #[path = "../../../hub/tests/hub/server.rs"]
 #[expect(dead_code, reason = "the tests of the hub client use the rest")]
@@ -11,7 +11,8 @@ use super::file::Gguf;
 use super::llama;
 use crate::sandbox::{Done, SHORT, Sandbox};
 
-/// A repository with a split Llama in a folder, and a model of every encoding. Unless it `sends_ranges`, it sends whole files.
+/// Serves a repository with a split Llama in a folder, and a model of every encoding. Unless it `sends_ranges`, it
+/// sends whole files.
 fn serve(sends_ranges: bool) -> Server {
     let long = llama().with("general.description", "-".repeat(300_000));
     let mut files = long.split("BF16/tiny-BF16", 3);

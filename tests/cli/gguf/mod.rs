@@ -1,4 +1,4 @@
-//! Models in GGUF files.
+//! Tests models in GGUF files.
 
 mod file;
 mod hub;

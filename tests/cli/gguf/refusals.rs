@@ -1,4 +1,4 @@
-//! Files that are damaged, or that hold what dsc does not read.
+//! Tests that GGUF files are refused if they are damaged, or hold what dsc does not read.
 
 use serde_json::json;
 

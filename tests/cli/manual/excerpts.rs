@@ -1,4 +1,4 @@
-//! The code and the output that the manual quotes.
+//! Tests that the code and the output which the manual quotes are real.
 
 use std::fs;
 

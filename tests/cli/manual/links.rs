@@ -1,4 +1,4 @@
-//! The manual's links, and the paths of the repository that `ARCHITECTURE.md` and the guide to adding a model name.
+//! Tests the manual's links, and the paths that `ARCHITECTURE.md` and the guide to adding a model name.
 
 use std::path::Path;
 

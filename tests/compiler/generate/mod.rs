@@ -1,4 +1,4 @@
-//! Seeded random programs, over all the operations that a model can write, at awkward sizes.
+//! Generates seeded random programs, over all the operations that a model can write, at awkward sizes.
 
 mod sparse;
 
@@ -9,7 +9,8 @@ use rand_chacha::ChaCha8Rng;
 
 pub(crate) const VOCABULARY: usize = 101;
 
-/// With `rounding`, it also rounds to 16 bits or fewer, which makes its end result too sensitive to compare.
+/// Generates a program. With `rounding`, it also rounds to 16 bits or fewer, which makes its end result too sensitive
+/// to compare.
 pub(crate) fn random_program(seed: u64, rounding: bool) -> Program {
     let mut generator = Generator { random: ChaCha8Rng::seed_from_u64(seed), weights: 0, rounding };
     let mut builder = ProgramBuilder::default();
@@ -68,7 +69,8 @@ impl Generator {
         block.weight(self.name(), self.format(), shape)
     }
 
-    /// A new value, mostly from the latest. Each has an axis, and numbers near one in size.
+    /// Applies a random operation, usually to the latest of `values`. Every value has an axis, and numbers near one in
+    /// size.
     fn operation<'b>(&mut self, values: &[Tensor<'b>]) -> Tensor<'b> {
         let x = if self.index(3) == 0 { self.any(values) } else { values[values.len() - 1] };
         let other = self.any(values);

@@ -1,4 +1,4 @@
-//! Random uses of packed formats, rings, selections, hashes and loops.
+//! Generates random uses of packed formats, rings, selections, hashes and loops.
 
 use dsc_ir::{Block, BlockFloat, Code, Format, Map, Op, Pool, Reduction, Retention, Scale, Select, Tensor, WeightRef};
 use rand::Rng;
@@ -6,7 +6,7 @@ use rand::Rng;
 use super::Generator;
 
 impl Generator {
-    /// Any packing that suits rows of this length.
+    /// A random packed format that suits rows of this length.
     pub(super) fn packed_rows(&mut self, len: usize) -> BlockFloat {
         let code = if len.is_multiple_of(2) { self.any(&[Code::E4M3, Code::E2M1]) } else { Code::E4M3 };
         BlockFloat::by_row(code, self.any(&[Scale::E8M0, Scale::E4M3, Scale::F32]), self.any(&[16, 32]))

@@ -12,7 +12,7 @@ use dsc_driver::compile::CompileError;
 use dsc_ir::interp::{self, Data};
 use dsc_ir::{Class, Format, Op, Products, Program, Type};
 use dsc_passes::{Invocation, Location, Planned};
-use dsc_runtime::{Memory, Options, Segment, Session, Weights};
+use dsc_runtime::{Memory, Segment, Session, SessionOptions, Weights};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
@@ -42,7 +42,8 @@ pub(super) fn record(
         ..code.limits
     };
     let weights = Arc::new(weights);
-    let mut session = Session::new(stand_in.clone(), weights.clone(), Options { limits, ..Options::new(&stand_in) })?;
+    let mut session =
+        Session::new(stand_in.clone(), weights.clone(), SessionOptions { limits, ..SessionOptions::new(&stand_in) })?;
     let (sequence, ids) = (session.open()?, random_tokens(&session, depth + tokens, &mut ChaCha8Rng::seed_from_u64(0)));
     let pools = |memory: &Memory| Vec::from_iter((0..code.caches.len()).map(|cache| memory.pool(cache).to_vec()));
 
@@ -156,7 +157,8 @@ impl Recorder<'_> {
         Ok(tensors)
     }
 
-    /// Adds the tensor for `argument`, unless it is known. A buffer or a cache has a `ty`, and a result has its `value`.
+    /// Adds the tensor for `argument`, unless it is known. A buffer or a cache has a `ty`, and a result has its
+    /// `value`.
     fn add(
         &self,
         tensors: &mut Tensors,

@@ -12,7 +12,7 @@ use dsc_passes::Tuning;
 use self::point::tuning_for;
 pub use self::spec::Grid;
 use self::spec::{CHOICE_COLUMNS, Choices};
-use crate::machine::Limits;
+use crate::machine::Roofline;
 use crate::sweep_file::{SweepFile, percent, plain, seconds};
 use crate::tune::{Pairs, ROUNDS, describe, is_refusal, update_store};
 use crate::workbench::{Rig, Shape, Subject, Timing};
@@ -81,9 +81,9 @@ pub fn sweep(
     for (point, results) in file.earlier.iter().map(|row| row.split_at(naming.len())) {
         times.entry(point.to_vec()).or_default().push((results[0].clone(), results[2].parse().ok()));
     }
-    let limits = Limits::of(model.target(), model.options().thread_count());
+    let roofline = Roofline::of(model.target(), model.options().thread_count());
     let mut sweeper =
-        Sweeper { choices: grid.choices(), file, times, limits, done: 0, all: first.len() * grid.points(), progress };
+        Sweeper { choices: grid.choices(), file, times, roofline, done: 0, all: first.len() * grid.points(), progress };
     let mut outcomes = Vec::new();
     for (set, variant) in &variants {
         let isa = (variant.target() == Target::Cpu)
@@ -129,7 +129,7 @@ struct Sweeper<'a> {
     choices: Vec<Choices>,
     file: SweepFile,
     times: Times,
-    limits: Option<Limits>,
+    roofline: Option<Roofline>,
     done: usize,
     all: usize,
     progress: &'a mut dyn FnMut(Progress),
@@ -157,7 +157,7 @@ impl Sweeper<'_> {
                         known.iter().find(|(other, _)| *other == tuning).map_or(Ok(Vec::new()), |(_, it)| it.clone())
                     }
                 };
-                let results = rows(rig, timings, self.limits.as_ref());
+                let results = rows(rig, timings, self.roofline.as_ref());
                 self.file.add(&Vec::from_iter(results.iter().map(|row| [&point(choices), &row[..]].concat())))?;
                 self.times
                     .insert(point(choices), results.iter().map(|row| (row[0].clone(), row[2].parse().ok())).collect());
@@ -205,9 +205,9 @@ fn time(rig: &Rig, tuning: &Tuning, shape: Shape) -> Result<Result<Vec<Timing>, 
 }
 
 /// The [`RESULT_COLUMNS`] for each kernel of a point.
-fn rows(rig: &Rig, timings: Result<Vec<Timing>, &str>, limits: Option<&Limits>) -> Vec<Vec<String>> {
+fn rows(rig: &Rig, timings: Result<Vec<Timing>, &str>, roofline: Option<&Roofline>) -> Vec<Vec<String>> {
     let row = |Timing { kernel, figures, samples, schedule }: Timing| {
-        let bound = limits.map(|limits| limits.roofline(&figures));
+        let bound = roofline.map(|roofline| roofline.bound(&figures));
         let share = bound.zip(samples).map(|((least, _), samples)| least / samples.median);
         let [median, spread] = [seconds(samples.map(|it| it.median)), percent(samples.map(|it| it.spread))];
         vec![

@@ -47,7 +47,7 @@ pub struct Sweep {
 
 /// The result of one candidate in a trial.
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct CandidateResult {
     pub phase: Phase,
     /// The key of the candidate's step, block or kernel.
     pub key: Arc<str>,

@@ -9,7 +9,7 @@ use dsc_passes::{Invocation, Planned};
 
 use super::runner::{Clock, PlanRunner};
 use crate::figures::{Figures, Step};
-use crate::machine::Limits;
+use crate::machine::Roofline;
 use crate::measure::{Phase, median};
 
 /// The number of rounds in one race.
@@ -64,11 +64,11 @@ impl Compilation {
         self.calls(plan).find_map(named).unwrap_or_else(|| "step".to_owned())
     }
 
-    /// The least times that `limits` allow for this many `rounds` of a `step`.
-    pub(super) fn roofs(&self, plan: usize, (step, rounds): &(Step, usize), limits: &Limits) -> RoundTimes {
+    /// The least times that `roofline` allows for this many `rounds` of a `step`.
+    pub(super) fn roofs(&self, plan: usize, (step, rounds): &(Step, usize), roofline: &Roofline) -> RoundTimes {
         let (mut lap, whole) = (RoundTimes::default(), self.planned.plans[plan].key());
         for (_, call) in self.calls(plan) {
-            let seconds = limits.least_seconds(&Figures::of_call(&self.planned, call, step, 1));
+            let seconds = roofline.least_seconds(&Figures::of_call(&self.planned, call, step, 1));
             [&whole, &call.keys.block, &call.keys.kernel]
                 .into_iter()
                 .for_each(|key| lap.add(key, seconds * *rounds as f64));
@@ -122,8 +122,8 @@ impl Pairs {
 
     /// Whether `side` is faster beyond the noise.
     ///
-    /// One round in which the system took a thread away can hide any gain, so the most extreme round on each side is trimmed.
-    /// The standard error is then that of Tukey and McLaughlin, from the winsorised variance.
+    /// One round in which the system took a thread away can hide any gain, so the most extreme round on each side is
+    /// trimmed. The standard error is then that of Tukey and McLaughlin, from the winsorised variance.
     pub(crate) fn is_won_by(&self, side: usize) -> bool {
         let mut logs: Vec<f64> = self.0.iter().map(|pair| (pair[side] / pair[1 - side]).ln()).collect();
         logs.sort_by(f64::total_cmp);

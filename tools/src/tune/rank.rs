@@ -12,20 +12,24 @@ use dsc_passes::Plan;
 
 use super::candidates::{SearchSpace, entered};
 use super::race::{Compilation, RoundTimes};
-use super::{Entry, Sweep, Verdict, screen};
+use super::{CandidateResult, Sweep, Verdict, screen};
 use crate::Result;
 
 /// The candidates of a sweep that was not timed.
 #[derive(Clone, Debug)]
 pub struct Ranking {
     /// The candidates, ordered by the share of time that the cost model expects each to save. Dropped ones come last.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<CandidateResult>,
     /// Whether no candidate is left.
     pub is_complete: bool,
 }
 
 /// Goes through the candidates of `model`, which needs no weights. `progress` is given each trial's entries.
-pub fn rank(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> Result<()>) -> Result<Ranking> {
+pub fn rank(
+    model: &Model,
+    sweep: &Sweep,
+    progress: &mut dyn FnMut(&[CandidateResult]) -> Result<()>,
+) -> Result<Ranking> {
     let (start, compiled) = (Instant::now(), model.outline()?);
     compile::nvrtc()?;
     let (program, options) = (compiled.definition().program(), compiled.definition().compile_options());
@@ -53,7 +57,7 @@ pub fn rank(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
                 false => ([usual.seconds[&key], expected.seconds[&key]], Verdict::NotTimed),
             };
             let name = compilation.name_of(space.plan, &key);
-            entries.push(Entry {
+            entries.push(CandidateResult {
                 phase: space.phase,
                 key,
                 name,
@@ -68,7 +72,8 @@ pub fn rank(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
         spaces.push(space);
         last = began.elapsed();
     }
-    let ratio = |Entry { seconds: [before, after], .. }: &Entry| (after / before).min(f64::INFINITY);
+    let ratio =
+        |CandidateResult { seconds: [before, after], .. }: &CandidateResult| (after / before).min(f64::INFINITY);
     entries.sort_by(|a, b| ratio(a).total_cmp(&ratio(b)));
     Ok(Ranking { entries, is_complete: spaces.is_empty() })
 }

@@ -1,9 +1,9 @@
 //! Formats the result of a candidate as a row of a sweep's CSV file.
 
-use super::{Candidate, Entry, Verdict};
+use super::{Candidate, CandidateResult, Verdict};
 use crate::sweep_file::{percent, seconds};
 
-impl Entry {
+impl CandidateResult {
     pub const COLUMNS: [&str; 16] = [
         "phase",
         "key",

@@ -16,10 +16,10 @@ use dsc_runtime::{Session, Weights};
 use super::candidates::{Candidate, SearchSpace, Trial, entered};
 use super::race::{Build, Compilation, DECODE_STEPS, Pairs, ROUNDS, RoundTimes};
 use super::runner::{Clock, PlanRunner};
-use super::{Entry, Gain, Sweep, USUAL_DEPTH, Verdict, screen, update_store};
+use super::{CandidateResult, Gain, Sweep, USUAL_DEPTH, Verdict, screen, update_store};
 use crate::check::{self, CheckError};
 use crate::figures::Step;
-use crate::machine::Limits;
+use crate::machine::Roofline;
 use crate::measure::{Phase, Samples};
 use crate::workbench::cold;
 use crate::{Error, Result, ensure_single_rank};
@@ -28,7 +28,11 @@ use crate::{Error, Result, ensure_single_rank};
 const SAME_LOGITS: f32 = 1e-4;
 
 /// Tunes `model`, going on from its stored results. `progress` is given each trial's entries, once they are stored.
-pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> Result<()>) -> Result<Vec<Gain>> {
+pub fn tune(
+    model: &Model,
+    sweep: &Sweep,
+    progress: &mut dyn FnMut(&[CandidateResult]) -> Result<()>,
+) -> Result<Vec<Gain>> {
     let (start, options) = (Instant::now(), model.options());
     ensure_single_rank(model, "tuning")?;
     // A bare block is tuned as several copies, so that its weights are out of the CPU's caches as a model's would be.
@@ -39,7 +43,7 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
             .and_then(|whole| Ok(Some(model.of_block(&whole, cold(block, whole.compile_options())?))))?,
         None => None,
     };
-    let (model, limits) = (copies.as_ref().unwrap_or(model), Limits::of(model.target(), options.thread_count()));
+    let (model, roofline) = (copies.as_ref().unwrap_or(model), Roofline::of(model.target(), options.thread_count()));
     let instance = load::start(model)?;
     instance.session.touch_weights(|| false);
     // The session keeps the weights on the GPU until the first build shares them.
@@ -53,7 +57,8 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
     let depth =
         sweep.depth.unwrap_or(USUAL_DEPTH.min(context.saturating_sub(compiled.prefill_chunk().max(DECODE_STEPS))));
     let chunk = compiled.prefill_chunk().min(context - depth);
-    let mut tuner = Tuner { model, sweep, depth, chunk, compiled, program, weights, running, device, results, limits };
+    let mut tuner =
+        Tuner { model, sweep, depth, chunk, compiled, program, weights, running, device, results, roofline };
     // Writing the store now shows that it can be written, before any time is spent on trials.
     tuner.store(&[])?;
 
@@ -104,10 +109,10 @@ struct Tuner<'a> {
     compiled: Compiled,
     program: Program,
     weights: Arc<Weights>,
-    running: dsc_runtime::Options,
+    running: dsc_runtime::SessionOptions,
     device: String,
     results: Results,
-    limits: Option<Limits>,
+    roofline: Option<Roofline>,
 }
 
 /// The progress of tuning one phase.
@@ -187,7 +192,7 @@ impl Tuner<'_> {
             Phase::Decode => (Step::of(batch, depth..depth + 1, 1), space.tokens),
             Phase::Draft | Phase::Vision => return RoundTimes::default(),
         };
-        self.limits.as_ref().map(|limits| compilation.roofs(space.plan, &round, limits)).unwrap_or_default()
+        self.roofline.as_ref().map(|roofline| compilation.roofs(space.plan, &round, roofline)).unwrap_or_default()
     }
 
     /// The share of the time of `course` that lies beyond its roofline. Phases get the budget in that proportion.
@@ -214,7 +219,7 @@ impl Tuner<'_> {
     }
 
     /// Runs one trial, and returns an entry for each of its candidates: none if no candidate is left.
-    fn trial(&self, course: &PhaseTuning, best: &mut Build) -> Result<Vec<Entry>> {
+    fn trial(&self, course: &PhaseTuning, best: &mut Build) -> Result<Vec<CandidateResult>> {
         let (candidates, &SearchSpace { phase, plan, .. }) =
             (self.next_trial(course, &best.compilation), &course.space);
         if candidates.is_empty() {
@@ -234,7 +239,7 @@ impl Tuner<'_> {
                 let (seconds, verdict) = ([f64::NAN; 2], Verdict::Dropped);
                 let entry = |(key, candidate): (Arc<str>, _)| {
                     let name = best.compilation.name_of(plan, &key);
-                    Entry { phase, key, name, candidate, seconds, spread: None, least_seconds: None, verdict }
+                    CandidateResult { phase, key, name, candidate, seconds, spread: None, least_seconds: None, verdict }
                 };
                 return Ok(if refused.is_empty() { candidates } else { refused }.into_iter().map(entry).collect());
             }
@@ -254,7 +259,7 @@ impl Tuner<'_> {
             let (name, least_seconds) =
                 (best.compilation.name_of(plan, &key), roofs.seconds.get(&key).copied().filter(|&it| it > 0.0));
             let spread = Samples::of(pairs.0.iter().map(|pair| pair[1]).collect()).map(|it| it.spread);
-            Entry { phase, key, name, candidate, seconds: pairs.medians(), spread, least_seconds, verdict }
+            CandidateResult { phase, key, name, candidate, seconds: pairs.medians(), spread, least_seconds, verdict }
         };
         Ok(candidates.into_iter().map(entry).collect())
     }
@@ -296,7 +301,7 @@ impl Tuner<'_> {
         }
     }
 
-    fn store(&mut self, entries: &[Entry]) -> Result<()> {
+    fn store(&mut self, entries: &[CandidateResult]) -> Result<()> {
         let labels: Vec<String> = entries.iter().map(|entry| self.label(&entry.candidate)).collect();
         self.change_results(|results| {
             for (entry, label) in entries.iter().zip(&labels) {

@@ -134,9 +134,12 @@ impl<'s> Rig<'s> {
 
     pub(crate) fn session(&self, build: &Build) -> Result<Session> {
         let options = self.model.options();
-        let usual = dsc_runtime::Options::new(&build.executable);
-        let options =
-            dsc_runtime::Options { threads: options.thread_count(), isa: options.isa.unwrap_or(usual.isa), ..usual };
+        let usual = dsc_runtime::SessionOptions::new(&build.executable);
+        let options = dsc_runtime::SessionOptions {
+            threads: options.thread_count(),
+            isa: options.isa.unwrap_or(usual.isa),
+            ..usual
+        };
         Ok(Session::new(Arc::clone(&build.executable), Arc::clone(&self.weights), options)?)
     }
 

@@ -8,8 +8,8 @@ use super::*;
 use crate::buffers::Buffers;
 use crate::{Footprint, Memory, Sampling, Segment, fixtures};
 
-fn start(executable: Executable, adjust: impl FnOnce(&mut Options)) -> Result<Session> {
-    let mut options = Options::new(&executable);
+fn start(executable: Executable, adjust: impl FnOnce(&mut SessionOptions)) -> Result<Session> {
+    let mut options = SessionOptions::new(&executable);
     adjust(&mut options);
     let weights = Weights::random(&fixtures::executable().weights, 1, Vec::new())?;
     Session::new(Arc::new(executable), Arc::new(weights), options)
@@ -37,7 +37,7 @@ fn a_session_can_move_to_another_thread() {
 
 #[test]
 fn what_cannot_run_here_is_refused_by_name() {
-    type Case = (fn(&mut Executable), fn(&mut Options), &'static str);
+    type Case = (fn(&mut Executable), fn(&mut SessionOptions), &'static str);
     let cases: [Case; 8] = [
         (|e| fixtures::cpu_code(e).architecture = "vax".into(), |_| {}, "compiled for vax"),
         (|e| fixtures::cpu_code(e).features = vec!["avx9000".into()], |_| {}, "a CPU with avx9000"),
