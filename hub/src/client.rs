@@ -53,6 +53,7 @@ impl Client {
         config.endpoint.truncate(config.endpoint.trim_end_matches('/').len());
         // The system's root certificates are used, so that a company's mirror or proxy is trusted as it is by other
         // programs.
+        #[expect(deprecated, reason = "dsc links ring anyway, and the other provider is a second C library to build")]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));

@@ -23,9 +23,9 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
         unsafe {
             match self.dot.rows {
                 1 => self.as_stored::<1>(columns),
-                2 => self.as_stored::<2>(columns),
-                3 => self.as_stored::<3>(columns),
-                4 => self.as_stored::<4>(columns),
+                2 if const { V::IS_SIMD } => self.as_stored::<2>(columns),
+                3 if const { V::IS_SIMD } => self.as_stored::<3>(columns),
+                4 if const { V::IS_SIMD } => self.as_stored::<4>(columns),
                 5 if const { Self::IS_WIDE } => self.as_stored::<5>(columns),
                 6 if const { Self::IS_WIDE } => self.as_stored::<6>(columns),
                 7 if const { Self::IS_WIDE } => self.as_stored::<7>(columns),

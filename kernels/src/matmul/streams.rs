@@ -16,6 +16,7 @@ use crate::simd::{MAX_LANES, MAX_QUADS, QUAD, QuadVector};
 /// weights need little decoding.
 pub(super) const fn most_rows<V: QuadVector, W: Weights<V>>() -> usize {
     match V::QUADS {
+        _ if !V::IS_SIMD => 1,
         1 => 4,
         2 if W::STEP_BYTES < 2 * STEP => 5,
         _ => 8,
@@ -38,10 +39,10 @@ impl<L: Format> Matmul<L> {
                 // Narrow vectors need more sums to keep the multipliers and the memory busy.
                 1 if const { V::QUADS < MAX_QUADS } => self.tiles::<V, W, 1, 4>(weights),
                 1 if const { V::QUADS == MAX_QUADS } => self.tiles::<V, W, 1, 2>(weights),
-                2 if const { V::QUADS < MAX_QUADS } => self.tiles::<V, W, 2, 4>(weights),
+                2 if const { V::QUADS < MAX_QUADS && V::IS_SIMD } => self.tiles::<V, W, 2, 4>(weights),
                 2 if const { V::QUADS == MAX_QUADS } => self.tiles::<V, W, 2, 2>(weights),
-                3 => self.tiles::<V, W, 3, 2>(weights),
-                4 => self.tiles::<V, W, 4, 2>(weights),
+                3 if const { V::IS_SIMD } => self.tiles::<V, W, 3, 2>(weights),
+                4 if const { V::IS_SIMD } => self.tiles::<V, W, 4, 2>(weights),
                 5 if const { V::QUADS > 1 } => self.tiles::<V, W, 5, 2>(weights),
                 6 if const { V::QUADS == MAX_QUADS } => self.tiles::<V, W, 6, 2>(weights),
                 7 if const { V::QUADS == MAX_QUADS } => self.tiles::<V, W, 7, 2>(weights),

@@ -57,6 +57,8 @@ pub(crate) trait Vector: Copy {
     const LANES: usize;
     /// The number of vector registers that the CPU has, which decides the shapes of register tiles.
     const REGISTERS: usize;
+    /// Whether it is made of SIMD instructions. Plain Rust gets fewer special loops, as it is slow to compile.
+    const IS_SIMD: bool = true;
     /// A vector of one lane that rounds as this one's lanes do.
     type Single: Vector;
 

@@ -19,6 +19,7 @@ impl<const LANES: usize, const FUSES: bool> Portable<LANES, FUSES> {
 impl<const LANES: usize, const FUSES: bool> Vector for Portable<LANES, FUSES> {
     const LANES: usize = LANES;
     const REGISTERS: usize = 16;
+    const IS_SIMD: bool = false;
     type Single = Portable<1, FUSES>;
 
     #[inline(never)]

@@ -16,7 +16,8 @@ pub(super) unsafe extern "C" fn dot<V: WordVector, L: Layout>(arguments: *const 
         let dot = arguments.cast::<DotEncoded>().read_unaligned();
         let weights = Weights::of::<V, L>(dot.codes, dot.row_len).starting_at(dot.first_row);
         match dot.rows {
-            1 => one_row::<V, L>(&dot, weights),
+            // Without SIMD, unpacking is the whole cost, and a loop of its own would only be more code to compile.
+            1 if const { V::IS_SIMD } => one_row::<V, L>(&dot, weights),
             _ => panels::multiply::<V, L::Form>(&dot, weights),
         }
     }
