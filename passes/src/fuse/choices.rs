@@ -91,7 +91,7 @@ impl Choices {
         let (mut live, mut pending) = (vec![false; self.goals.len()], self.roots.clone());
         while let Some(goal) = pending.pop() {
             if !std::mem::replace(&mut live[goal.0], true) {
-                pending.extend(&self.chosen(selection, goal).needs);
+                pending.extend(self.chosen(selection, goal).needs.iter().filter(|need| !live[need.0]));
             }
         }
         live

@@ -5,6 +5,8 @@
 //! depend on each other share a launch. Within a launch, row kernels over the same rows merge into one kernel with
 //! several results.
 
+use std::rc::Rc;
+
 use dsc_ir::{Class, Op, Rows, TokenDim, Type};
 
 use super::choices::{Choice, Choices, GoalId, Selection};
@@ -47,7 +49,7 @@ pub(super) struct Priced {
 struct UnpricedKernel {
     buffers: Vec<GoalId>,
     launch: usize,
-    survey: Survey,
+    survey: Rc<Survey>,
 }
 
 #[derive(Clone, Copy)]

@@ -1,11 +1,17 @@
 //! Walks the body that a selection gives a kernel, and notes what the cost model needs.
 
+use std::collections::VecDeque;
+use std::rc::Rc;
+
 use dsc_ir::{Class, Map, Op, Rounding, Type, View};
 
 use super::choices::{Choices, GoalId, Selection};
 use super::graph::Step;
 use crate::kernel::is_hero;
 use crate::{Place, Target};
+
+/// How many surveys are remembered for each buffer.
+const REMEMBERED: usize = 8;
 
 /// The facts about a kernel's body that the cost model needs. Counts are for one row.
 #[derive(Debug, Default)]
@@ -35,29 +41,63 @@ pub(super) enum Frequency {
     PerTile,
 }
 
-/// Surveys kernels without clearing its marks between them.
+/// Surveys kernels. A move of the search changes few of them, so it remembers the latest surveys.
 pub(super) struct Surveyor<'c> {
     choices: &'c Choices,
     target: &'c Target,
     /// A mark for each goal and [`Frequency`], which is `stamp` while the goal is being visited and `stamp + 1`
-    /// afterwards.
+    /// afterwards. Marks therefore need no clearing between surveys.
     marks: Vec<[u64; 3]>,
     stamp: u64,
+    /// The goals that the current survey has visited.
+    visited: Vec<GoalId>,
+    /// The latest surveys, newest first, of the kernels that end with each buffer.
+    remembered: Vec<VecDeque<Remembered>>,
+}
+
+/// A survey, with all that it depends on.
+#[derive(Clone)]
+struct Remembered {
+    buffers: Vec<GoalId>,
+    /// The choice that was made for each goal in the kernel that has several.
+    choices: Vec<(GoalId, usize)>,
+    survey: Rc<Survey>,
 }
 
 impl<'c> Surveyor<'c> {
     pub(super) fn new(choices: &'c Choices, target: &'c Target) -> Self {
-        Self { choices, target, marks: vec![[0; 3]; choices.goals.len()], stamp: 0 }
+        let goals = choices.goals.len();
+        let (marks, remembered) = (vec![[0; 3]; goals], vec![VecDeque::new(); goals]);
+        Self { choices, target, marks, stamp: 0, visited: Vec::new(), remembered }
     }
 
     /// Surveys the one kernel that fills all of `buffers`. Returns `None` if a value in it needs itself.
-    pub(super) fn survey(&mut self, selection: &Selection, buffers: &[GoalId]) -> Option<Survey> {
+    pub(super) fn survey(&mut self, selection: &Selection, buffers: &[GoalId]) -> Option<Rc<Survey>> {
+        let last = buffers[buffers.len() - 1].0;
+        let holds = |known: &Remembered| {
+            known.choices.iter().all(|&(goal, choice)| selection[goal.0] == choice) && known.buffers == buffers
+        };
+        let known = match self.remembered[last].iter().position(holds) {
+            Some(0) => return Some(Rc::clone(&self.remembered[last][0].survey)),
+            Some(nth) => self.remembered[last].remove(nth)?,
+            None => self.survey_anew(selection, buffers)?,
+        };
+        let survey = Rc::clone(&known.survey);
+        self.remembered[last].truncate(REMEMBERED - 1);
+        self.remembered[last].push_front(known);
+        Some(survey)
+    }
+
+    fn survey_anew(&mut self, selection: &Selection, buffers: &[GoalId]) -> Option<Remembered> {
         self.stamp += 2;
+        buffers.clone_into(&mut self.visited);
         let mut survey = Survey::default();
         for &buffer in buffers {
             self.visit(selection, self.choices.chosen(selection, buffer).needs[0], Frequency::Once, &mut survey)?;
         }
-        Some(survey)
+        let open = self.visited.iter().filter(|&&goal| self.choices[goal].choices.len() > 1);
+        let choices = open.map(|&goal| (goal, selection[goal.0])).collect();
+        Some(Remembered { buffers: buffers.to_vec(), choices, survey: Rc::new(survey) })
     }
 
     fn visit(&mut self, selection: &Selection, goal: GoalId, frequency: Frequency, survey: &mut Survey) -> Option<()> {
@@ -66,6 +106,7 @@ impl<'c> Surveyor<'c> {
             return (*mark > self.stamp).then_some(());
         }
         *mark = self.stamp;
+        self.visited.push(goal);
 
         let choices = self.choices;
         let (choice, ty) = (choices.chosen(selection, goal), &choices[goal].ty);
@@ -181,5 +222,5 @@ pub(super) fn stored_bytes(ty: &Type) -> f64 {
 }
 
 fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
+    if b == 0 || a == b { a } else { gcd(b, a % b) }
 }
