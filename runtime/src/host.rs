@@ -21,10 +21,13 @@ pub fn cpu_name() -> String {
 /// It is for work outside steps. The threads have ended when it returns, so none is left to disturb a step.
 pub fn with_thread_pool<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> Result<T> {
     let threads = threads.clamp(1, std::thread::available_parallelism().map_or(1, NonZero::get));
-    ThreadPoolBuilder::new()
-        .num_threads(threads)
-        .build_scoped(ThreadBuilder::run, |pool| pool.install(work))
-        .map_err(|cause| Error::ThreadsRefused { threads, cause: io::Error::other(cause) })
+    let mut handles = Vec::new();
+    let spawn = |thread: ThreadBuilder| std::thread::Builder::new().spawn(|| thread.run()).map(|it| handles.push(it));
+    let pool = ThreadPoolBuilder::new().num_threads(threads).spawn_handler(spawn).build();
+    let result = pool.map(|pool| pool.install(work));
+    // A scope would not wait for the destructors of a thread's locals, and rayon's allocate.
+    handles.into_iter().for_each(|handle| handle.join().expect("rayon hands a panic to the caller"));
+    result.map_err(|cause| Error::ThreadsRefused { threads, cause: io::Error::other(cause) })
 }
 
 /// Refuses code that this CPU cannot run.
