@@ -52,7 +52,31 @@ def conversations(name: str, given: object) -> tuple[list[str], bool]:
     """Like `batch`, but gives the messages of each conversation as JSON."""
     found, is_batch = batch(name, given, Conversation)
     messages = [[{"role": "user", "content": it}] if isinstance(it, str) else it for it in found]
-    return [as_json(name, it) for it in messages], is_batch
+    return [as_json(name, [with_inline_images(name, message) for message in it]) for it in messages], is_batch
+
+
+def with_inline_images(name: str, message: Json) -> Json:
+    """A message in which each image that is a path or bytes has become a `data:` URL.
+
+    A string is never taken for a path, so messages that a stranger has sent cannot name a file of this machine.
+    """
+
+    def inline(part: object) -> object:
+        image = part.get("image_url") if isinstance(part, Mapping) else None
+        url = image.get("url") if isinstance(image, Mapping) else image
+        if not isinstance(part, Mapping) or not isinstance(url, os.PathLike | bytes):
+            return part
+        try:
+            data = url if isinstance(url, bytes) else Path(url).read_bytes()
+        except (OSError, ValueError) as error:
+            raise InputError(f"`{name}` cannot be used: {error}") from None
+        others = image if isinstance(image, Mapping) else {}
+        return {**part, "image_url": {**others, "url": "data:;base64," + base64.b64encode(data).decode()}}
+
+    content = message.get("content")
+    if isinstance(content, str | bytes) or not isinstance(content, Sequence):
+        return message
+    return {**message, "content": [inline(part) for part in content]}
 
 
 def as_json(name: str, value: object) -> str:
@@ -60,21 +84,14 @@ def as_json(name: str, value: object) -> str:
         return json.dumps(value, allow_nan=False, default=as_plain)
     except TypeError as error:
         raise TypeError(f"`{name}` cannot be written as JSON: {error}") from None
-    except (ValueError, RecursionError, OSError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"`{name}` cannot be used: {error}") from None
 
 
 def as_plain(value: object) -> object:
-    """What JSON gets for a value that it has no type for. A path or bytes are an image, and become a `data:` URL.
-
-    A string is never taken for a path, so messages that a stranger has sent cannot name a file of this machine.
-    """
-    if isinstance(value, os.PathLike):
-        value = Path(value).read_bytes()
-    if isinstance(value, bytes):
-        return "data:;base64," + base64.b64encode(value).decode()
+    """What JSON gets for a container that it has no type for."""
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Sequence):
+    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray | memoryview):
         return list(value)
     raise TypeError(f"it holds a value of the type {type(value).__name__}")

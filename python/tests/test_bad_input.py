@@ -4,6 +4,7 @@ import pickle
 import re
 import shutil
 import unittest
+from pathlib import Path
 
 import dsc
 from support import BINARY, LLAMA, SMALL, TOOLS, VISION, engine, folder, run, tool_model
@@ -90,6 +91,8 @@ class BadInput(unittest.TestCase):
             self.refuses(ValueError, "the context holds 2048", method, [5] * 2049)
             self.refuses(ValueError, "prompt 1 of the batch: ", method, [[5], [999]])
         self.refuses(ValueError, "messages is []", llama.chat, [])
+        for content in [b"Hi", [{"type": "text", "text": Path(__file__)}]]:
+            self.refuses(TypeError, "`messages`", llama.chat, [{"role": "user", "content": content}])
         self.refuses(ValueError, "the prompt is empty", llama.chat, "")
         self.refuses(ValueError, 'messages[1].role is "robot"', llama.chat, [HELLO, HELLO | {"role": "robot"}])
         self.refuses(ValueError, "`messages`", llama.chat, "\ud800")
