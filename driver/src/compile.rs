@@ -199,7 +199,7 @@ pub fn plan(program: &Program, options: CompileOptions) -> Result<Planned, Compi
     Ok(dsc_passes::plan(program, &costs(options.target), options.limits, options.passes)?)
 }
 
-/// For each block, the other ways to fuse it that cost nearly as little in a step of `rows` tokens. See
+/// Lists the ways to fuse each block that cost nearly as little as the chosen one, in a step of `rows` tokens. See
 /// [`dsc_passes::close_forms`].
 pub fn close_forms(
     program: &Program,

@@ -171,8 +171,8 @@ pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes<&
 
 /// The result of `work` for each of `jobs`, in their order.
 ///
-/// A caller that runs in a thread pool lends that pool. Otherwise each job gets a thread, which has ended when this
-/// returns, so that none is left to disturb a step.
+/// A caller that runs in a thread pool lends that pool. Otherwise each job gets a thread, which has left its job
+/// when this returns, so that none competes with a step.
 fn in_parallel<Job: Sync, T: Send>(jobs: &[Job], work: impl Fn(&Job) -> T + Sync) -> Result<Vec<T>, Error> {
     let gather = || jobs.par_iter().with_max_len(1).map(&work).collect();
     // While it waited for a second pool, the caller's thread would start ever more of its own pool's work.

@@ -1,6 +1,6 @@
 //! The module `dsc._native`, which binds the facade for the Python package in `../dsc`.
 //!
-//! That package checks the types of arguments and gives results their classes. This crate converts values, releases the
+//! The Python code checks the types of arguments and gives results their classes. This crate converts values, releases the
 //! GIL, looks out for Ctrl-C, and turns errors and panics into exceptions. `_native.pyi` documents what it exports.
 
 mod calls;

@@ -13,7 +13,7 @@ pub(crate) struct Composite {
     /// The statements that define the indices which `whole` uses.
     pub(crate) setup: Vec<Statement>,
     pub(crate) whole: Whole,
-    /// The same operation as loops over tiles.
+    /// The operation of `whole`, spelled out as loops over tiles.
     pub(crate) parts: Vec<Statement>,
     /// Whether a work item runs this just once and has no other hero, so that several thread blocks may share it.
     pub(crate) is_alone: bool,

@@ -50,7 +50,7 @@ impl Window {
         self.strides[axis] == 1 || self.shape[axis] == 1
     }
 
-    /// The same window, moved by so many `numbers`.
+    /// A copy of this window that starts so many `numbers` further on in memory.
     pub(crate) fn shifted(&self, numbers: Index) -> Self {
         let mut shifted = self.clone();
         shifted.address.offset = self.address.offset.clone() + numbers;

@@ -129,7 +129,7 @@ impl Session {
     }
 
     /// The key of each full page of `tokens`: the tokens that its entries depend on, apart from those of earlier pages.
-    /// That may include the token after the page, which a drafter's entry for the last position reads.
+    /// A key may include the token after the page, which a drafter's entry for the last position reads.
     fn page_keys<'t>(&self, tokens: &'t [u32]) -> impl Iterator<Item = &'t [u32]> + use<'t> {
         let lookahead = self.executable.drafter.map_or(0, NativeDrafter::lookahead);
         tokens.windows(PAGE_POSITIONS + lookahead).step_by(PAGE_POSITIONS)

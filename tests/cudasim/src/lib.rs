@@ -31,7 +31,7 @@
 //!
 //! # NCCL
 //!
-//! The same library stands in for NCCL, with `ncclAllReduce` and `ncclReduce` (sums of `ncclFloat32`, in the order of
+//! The simulator also stands in for NCCL, with `ncclAllReduce` and `ncclReduce` (sums of `ncclFloat32`, in the order of
 //! the ranks), `ncclBroadcast` (of that or `ncclUint8`) and groups. Ranks are threads with a device each, or processes,
 //! and meet in a temporary folder. A collective is lazy like other work, so **every rank must query or wait for its
 //! stream** before any can go on, and it holds up all the streams of its context. The calls of a group all read before

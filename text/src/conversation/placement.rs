@@ -94,7 +94,7 @@ fn with_whole_answers(messages: Vec<Value>) -> Vec<Value> {
 }
 
 /// Makes a user's message of each result that comes only after a further answer, and has it say which call it is for.
-/// As a result, it would be taken for that of another call.
+/// If it stayed a tool's message, the model would take it for the result of a later call.
 fn name_late_results(messages: &mut [Value]) {
     // This maps the id of each call that has no result yet to the number of its answer and the name of its tool.
     let (mut unanswered, mut answers) = (HashMap::<String, (usize, String)>::new(), 0);
